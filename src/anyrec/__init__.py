@@ -1,0 +1,39 @@
+"""Open LMDB, RecordIO, HDF5 and MATLAB datasets in place, and feed training from them."""
+
+from importlib import import_module
+from typing import Any
+
+from anyrec import ops
+from anyrec.containers.records import Records
+from anyrec.dataset import Dataset
+from anyrec.dialects.base import Dialect, Evidence, Strength
+from anyrec.errors import (
+    DataError,
+    Error,
+    ExistsError,
+    FormatError,
+    MissingKeyError,
+    NotFoundError,
+    OutOfRangeError,
+    RefusedError,
+    StorageError,
+    UsageError,
+)
+from anyrec.loading.loader import Loader
+from anyrec.opening import arrays, concat, open, zip
+from anyrec.schema import Field, Options, Picture
+from anyrec.sources.records import RecordSource
+from anyrec.writing.writer import Writer
+
+__all__ = [
+    "DataError", "Dataset", "Dialect", "Error", "Evidence", "ExistsError", "Field", "FormatError", "Loader",
+    "MissingKeyError", "NotFoundError", "Options", "OutOfRangeError", "Picture", "RecordSource", "Records",
+    "RefusedError", "StorageError", "Strength", "UsageError", "Writer", "arrays", "concat", "open", "ops", "zip",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """`anyrec.torch` works after `import anyrec`, which does not load it."""
+    if name in ("torch", "dropin"):
+        return import_module(f"anyrec.{name}")
+    raise AttributeError(f"module 'anyrec' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from anyrec.cli.main import main
+
+main()

@@ -1,0 +1,30 @@
+"""The program. Commands import their jobs when they run, so that each starts quickly."""
+
+import logging
+import sys
+
+import typer
+
+from anyrec.cli import output, reading, writing
+from anyrec.cli.options import with_groups
+from anyrec.errors import Error, UsageError, accessing
+
+app = typer.Typer(
+    help="Open, pack, index, convert and check LMDB, RecordIO, HDF5 and MATLAB datasets.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (reading.info, writing.index, writing.pack, writing.convert, writing.extract, reading.verify):
+    app.command()(with_groups(command))
+
+
+def main() -> None:
+    logging.basicConfig(format="anyrec: %(message)s")
+    try:
+        with accessing("the output"):
+            app(prog_name="anyrec")
+    except Error as error:
+        print(f"anyrec: {output.plain(error)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

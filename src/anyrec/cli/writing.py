@@ -1,0 +1,156 @@
+"""The commands that write."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from anyrec.cli import output
+from anyrec.cli.options import Dialect, Json, OnError, Overwrite, Reading, Sharding, Writing, absolute, listed, pairs
+
+if TYPE_CHECKING:
+    from anyrec.jobs.convert import Datasets
+    from anyrec.jobs.pack import Files
+    from anyrec.jobs.transfer import Transfer
+
+Destination = Annotated[str, Argument(metavar="DEST", help="Ends in .lmdb, .rec, .h5 or .mat; may be a URL.")]
+
+
+def index(
+    record: Annotated[Path, Argument(metavar="FILE.rec")],
+    index: Annotated[Path | None, Argument(metavar="[FILE.idx]")] = None,
+    keys: Annotated[
+        Literal["count", "id"] | None, Option(help="Count the records, or take their headers' ids.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Build a RecordIO index, as MXNet's rec2idx does."""
+    from anyrec.jobs.index import index as build
+
+    report = build(record, index, keys)
+    if json:
+        return output.as_json(report)
+    output.say(f"indexed {report['records']:,} records by {report['keys']} into {report['index']}")
+    if report["old_index"]:
+        output.say(f"the old index differs, and is kept as {report['old_index']}")
+
+
+def pack(
+    source: Annotated[Path, Argument(metavar="SRC", help="A folder, or a .lst, .csv or .tsv list.")],
+    destination: Destination,
+    writing: Writing,
+    sharding: Sharding,
+    field: Annotated[str | None, Option(help="The files' field: image, mask, or data for files of any kind.")] = None,
+    companions: Annotated[
+        list[str] | None, Option("--with", metavar="FIELD=DIR", help="Add files of the same stem.")
+    ] = None,
+    masks: Annotated[list[str] | None, Option(help="Fields besides `mask` that hold class ids.")] = None,
+    root: Annotated[Path | None, Option(help="What a list's paths are relative to; by default its folder.")] = None,
+    exts: Annotated[list[str] | None, Option(help="Only files with these suffixes.")] = None,
+    text: Annotated[list[str] | None, Option(help="Columns of a list that hold text, whatever it looks like.")] = None,
+    classes_from: Annotated[
+        str | None, Option(metavar="DATASET", help="Number the classes as this dataset does.")
+    ] = None,
+    own_classes: Annotated[
+        bool, Option("--own-classes", help="Number the classes anew, whatever lies beside DEST.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Pack a folder tree or a list of files into a dataset."""
+    from anyrec.jobs.pack import Files
+    from anyrec.jobs.written import check_neighbours, classes_at, manifest_at
+    from anyrec.storage.places import is_url
+
+    appended = manifest_at(absolute(destination)) if writing.append else None
+    known = classes_at(classes_from) if classes_from else tuple(appended["classes"] or ()) if appended else None
+    files = Files(
+        Path(absolute(str(source))),
+        root and Path(absolute(str(root))),
+        field,
+        {
+            name: Path(absolute(folder))
+            for name, folder in pairs(tuple(companions or ()), "--with", "FIELD=DIR").items()
+        },
+        listed(masks),
+        tuple(f".{suffix.lower().lstrip('.')}" for suffix in listed(exts)),
+        listed(text),
+        known,
+        new_classes=not classes_from,
+        number_labels=bool(known or own_classes),
+    )
+    transfer = _transfer(files, destination, writing, sharding)
+    if not (own_classes or classes_from or is_url(destination)) and transfer.feed.classes:
+        check_neighbours(Path(transfer.destination), transfer.datasets, transfer.feed.classes)
+    _run(transfer, sharding, json)
+
+
+def convert(
+    sources: Annotated[list[str], Argument(metavar="SRC...", help="Datasets, joined in this order.")],
+    destination: Destination,
+    reading: Reading,
+    writing: Writing,
+    sharding: Sharding,
+    source_dialect: Dialect = None,
+    exclude: Annotated[
+        Path | None, Option(help="Leave out what `audit --json` or `verify --json` found, or a key per line.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Write any dataset in any format. Pictures are copied, not re-encoded."""
+    from anyrec.jobs.convert import Datasets
+
+    datasets = Datasets(
+        tuple(map(absolute, sources)), reading.options(), source_dialect, exclude and exclude.absolute()
+    )
+    _run(_transfer(datasets, destination, writing, sharding), sharding, json)
+
+
+def _transfer(inputs: "Files | Datasets", destination: str, writing: Writing, sharding: Sharding) -> "Transfer":
+    from anyrec.jobs.recode import Recoding
+    from anyrec.jobs.transfer import Shaping, Transfer
+
+    encoding = writing.encoding and writing.encoding.lower().lstrip(".").replace("jpeg", "jpg")
+    recoding = Recoding(writing.resize, writing.center_crop, writing.quality, encoding, writing.color)
+    order = writing.shuffle, writing.seed, writing.splits(), sharding.resolve()[0]
+    shaping = Shaping(writing.dialect, recoding, *order, writing.renumber, writing.on_error == "skip")
+    return Transfer(inputs, absolute(destination), shaping, writing.overwrite, writing.append, writing.threads)
+
+
+def _run(transfer: "Transfer", sharding: Sharding, json: bool) -> None:
+    report = transfer.run(scheduler=sharding.scheduler, only_shard=sharding.resolve()[1])
+    if json:
+        return output.as_json(report)
+    classes = f" in {report['classes']:,} classes" if report["classes"] else ""
+    pending = "" if report["committed"] else ", which appears when its last shard is done"
+    _list_skipped(report)
+    output.say(f"wrote {report['samples']:,} samples{classes} to {' and '.join(report['datasets'])}{pending}")
+
+
+def _list_skipped(report: dict[str, Any]) -> None:
+    output.say(*(f"skipped {message}" for message in report["skipped"]))
+
+
+def extract(
+    source: Annotated[str, Argument(metavar="SRC")],
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    reading: Reading,
+    dialect: Dialect = None,
+    overwrite: Overwrite = False,
+    on_error: OnError = "raise",
+    json: Json = False,
+) -> None:
+    """Write a dataset's samples as ordinary files."""
+    from dataclasses import replace
+
+    from anyrec.jobs.extract import extract as run
+    from anyrec.opening import open_source
+
+    opened = open_source(source, replace(reading.options(), as_stored=True), dialect)
+    report = run(opened, folder, overwrite=overwrite, skip_errors=on_error == "skip")
+    if json:
+        return output.as_json(report)
+    _list_skipped(report)
+    output.say(
+        f"extracted {report['samples']:,} samples into {folder}"
+        + (f", listed in {report['table']}" if report["table"] else "")
+    )

@@ -1,0 +1,1 @@
+"""Codecs turn a buffer into a value, and know nothing of files."""

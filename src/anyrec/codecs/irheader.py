@@ -1,0 +1,64 @@
+"""The IRHeader that MXNet puts before a record's body, and the checksum that anyrec keeps in its `id2`."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+from deflate import crc32
+
+from anyrec.errors import DataError
+from anyrec.schema import Array
+
+HEADER = struct.Struct("<IfQQ")
+CHECKED = int.from_bytes(b"AnyR", "little")  # in the high half of id2, it says that the low half is a checksum
+EXACT_UP_TO = 2**24  # float32 rounds larger whole numbers
+
+
+class Unpacked(NamedTuple):
+    label: float | Array
+    id: int
+    id2: int
+    body: bytes
+
+
+def unpack(record: bytes) -> Unpacked:
+    if len(record) < HEADER.size:
+        raise DataError(f"the record has {len(record)} bytes, too few for an IRHeader")
+    flag, label, id1, id2 = HEADER.unpack_from(record)
+    if flag:
+        if HEADER.size + 4 * flag > len(record):
+            raise DataError(f"the record is too short for the {flag} labels that its IRHeader claims")
+        label = np.frombuffer(record, "<f4", flag, HEADER.size).copy()
+    return Unpacked(label, id1, id2, record[HEADER.size + 4 * flag :])
+
+
+def body_of(record: bytes) -> bytes:
+    return record[HEADER.size + 4 * int.from_bytes(record[:4], "little") :]
+
+
+def try_unpack(record: bytes) -> Unpacked | None:
+    try:
+        return unpack(record)
+    except DataError:
+        return None
+
+
+def pack(label: float | Array, id1: int, body: bytes, id2: int | None = None) -> bytes:
+    """Without an `id2` of the caller's, the record carries a checksum there."""
+    if isinstance(label, np.ndarray):
+        start, body = HEADER.pack(label.size, 0, id1, 0)[:16], label.astype("<f4").tobytes() + body
+    else:
+        start = HEADER.pack(0, label, id1, 0)[:16]
+    if id2 is None:
+        id2 = CHECKED << 32 | crc32(body, crc32(start))
+    return b"".join([start, id2.to_bytes(8, "little"), body])
+
+
+def has_checksum(record: bytes) -> bool:
+    return record[20:24] == b"AnyR"
+
+
+def is_intact(record: bytes) -> bool:
+    """Whether the record has a checksum, and fits it."""
+    found = crc32(memoryview(record)[HEADER.size :], crc32(record[:16]))
+    return int.from_bytes(record[16:24], "little") == CHECKED << 32 | found

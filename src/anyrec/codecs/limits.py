@@ -1,0 +1,45 @@
+"""How large and how deep one value may be. All lie far above what real datasets need."""
+
+import zlib
+
+from anyrec.errors import DataError, parsing
+
+MOST_PIXELS = 1 << 27
+MOST_INFLATED = 256 << 20
+DEEPEST = 100
+
+
+class Budget:
+    """Stops a small record from growing into a huge value by repeating its parts."""
+
+    def __init__(self, record_size: int) -> None:
+        self._bytes = MOST_INFLATED + 16 * record_size
+        self._items = 200_000 + 4 * record_size
+
+    def spend(self, *, size: int = 0, items: int = 0) -> None:
+        self._bytes -= size
+        self._items -= items
+        if self._bytes < 0 or self._items < 0:
+            raise DataError("the value grows past the limit for a record of its size")
+
+
+def check_depth(depth: int) -> None:
+    if depth > DEEPEST:
+        raise DataError(f"the value is nested past the limit of {DEEPEST} levels, or contains itself")
+
+
+def check_pixels(height: int, width: int) -> None:
+    if height * width > MOST_PIXELS:
+        raise DataError(f"the picture claims {width}x{height} pixels, past the limit of {MOST_PIXELS:,}")
+
+
+def inflate(data: bytes) -> bytes:
+    """A zlib or gzip stream's content."""
+    inflater = zlib.decompressobj(zlib.MAX_WBITS + 32)
+    with parsing("the compressed value"):
+        content = inflater.decompress(data, MOST_INFLATED + 1)
+    if len(content) > MOST_INFLATED:
+        raise DataError(f"the value inflates past the limit of {MOST_INFLATED >> 20} MiB")
+    if not inflater.eof:
+        raise DataError("the compressed value is cut short")
+    return content

@@ -1,0 +1,171 @@
+"""Picture files: telling their type and header, and getting their pixels as they are stored."""
+
+import io
+import re
+import struct
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import simplejpeg
+
+from anyrec.codecs.limits import check_pixels
+from anyrec.errors import DataError, parsing
+from anyrec.schema import Array
+
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
+
+_SIGNATURES = re.compile(
+    rb"(?P<jpg>\xff\xd8\xff)|(?P<png>\x89PNG\r\n\x1a\n)|(?P<webp>RIFF....WEBP)|(?P<gif>GIF8[79]a)"
+    rb"|(?P<tif>II\*\0|MM\0\*)|(?P<bmp>BM.{12}[\x0c\x28\x34\x38\x6c\x7c]\0\0\0)|(?P<ppm>P[56]\s+[\d#])",
+    re.DOTALL,
+)
+_PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "PPM")
+SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".ppm", ".pgm")
+
+_PNG_MODES = {0: "L", 2: "RGB", 3: "P", 4: "LA", 6: "RGBA"}
+_JPEG_MODES = {"Gray": "L", "CMYK": "CMYK", "YCCK": "CMYK"}
+_EXIF_MARKERS = {"jpg": b"Exif\0", "png": b"eXIf", "webp": b"EXIF"}
+_STRAY_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
+FEW_STRAY_BYTES = 16
+ORIENTATION_TAG, BITS_TAG, PLANAR_TAG = 274, 258, 284
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    mode: str  # Pillow's name for the channels
+    bits: int = 8
+
+
+def file_type(data: bytes) -> str | None:
+    """The usual suffix, without its dot, of the picture that the bytes start like."""
+    match = _SIGNATURES.match(data)
+    return match.lastgroup if match else None
+
+
+def header(data: bytes) -> Header:
+    kind = file_type(data)
+    with parsing("the picture"):
+        if kind == "png":
+            width, height, bits, colour = struct.unpack_from(">IIBB", data, 16)
+            return Header(height, width, _PNG_MODES[colour], bits)
+        if kind == "jpg":
+            try:
+                height, width, space, _ = simplejpeg.decode_jpeg_header(data)
+                return Header(height, width, _JPEG_MODES.get(space, "RGB"))
+            except (ValueError, KeyError):
+                pass  # stray bytes or unusual subsampling, which Pillow takes
+        image = _pillow(data)
+        return Header(image.height, image.width, image.mode, _bits(image))
+
+
+def orientation(data: bytes) -> int:
+    """The EXIF orientation, 1 to 8."""
+    # Pillow turns a TIFF as it loads it. Looking for the marker first spares most pictures the parser.
+    marker = _EXIF_MARKERS.get(file_type(data) or "")
+    if marker is None or marker not in data:
+        return 1
+    with parsing("the picture's EXIF block"):
+        found = _pillow(data).getexif().get(ORIENTATION_TAG, 1)
+    return int(found) if found in range(1, 9) else 1
+
+
+def pixels(data: bytes, *, indices: bool = False) -> Array:
+    """[H, W] or [H, W, C] in the file's own depth. A palette gives its colours, or with `indices` their numbers."""
+    head, kind = header(data), file_type(data)
+    check_pixels(head.height, head.width)
+    with parsing("the picture"):
+        if kind == "jpg" and head.mode in ("RGB", "L"):
+            return _jpeg(data, head)
+        if kind == "png" and head.mode != "P":
+            return _png(data, head, indices)
+        return _other(data, head, indices)
+
+
+def check_decodes(data: bytes) -> None:
+    """Raises what `pixels` would. A JPEG is decoded at an eighth of its size, which still reads every bit."""
+    if data.startswith(b"\xff\xd8"):
+        check_pixels(*header(data)[:2])
+        with suppress(ValueError, KeyError):
+            simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
+            return
+    pixels(data)
+
+
+def check_is_whole(data: bytes) -> None:
+    """As much as can be told without decoding: the header is sound, and the end is there."""
+    header(data)
+    if data.rfind({"jpg": b"\xff\xd9", "png": b"IEND"}.get(file_type(data) or "", b"")) < 0:
+        raise DataError("the picture is cut short")
+
+
+def _jpeg(data: bytes, head: Header) -> Array:
+    try:
+        found: Array = simplejpeg.decode_jpeg(data, "GRAY" if head.mode == "L" else "RGB")
+        return found[:, :, 0] if head.mode == "L" else found
+    except (ValueError, KeyError) as error:
+        if not (_is_padding(data, str(error)) or "subsampling" in str(error) or isinstance(error, KeyError)):
+            raise
+    return _other(data, head, indices=False)
+
+
+def _is_padding(data: bytes, warning: str) -> bool:
+    """libjpeg gives one warning for an encoder's padding and for the rest of a scan that it lost track of."""
+    if not (stray := _STRAY_BYTES.search(warning)):
+        return False
+    count, marker = int(stray[1]), int(stray[2], 16)
+    if count <= FEW_STRAY_BYTES or not 0xD0 <= marker <= 0xD9:
+        return True
+    end = data.rfind(b"\xff\xd9")
+    return marker == 0xD9 and len(set(data[end - count : end])) == 1
+
+
+def _png(data: bytes, head: Header, indices: bool) -> Array:
+    import imagecodecs
+
+    found: Array = imagecodecs.png_decode(data)
+    if head.mode in ("L", "RGB") and found.ndim == 3:  # libpng makes a channel of a transparent colour
+        found = found[:, :, 0] if head.mode == "L" else found[:, :, :3]
+    return found // (255 // (2**head.bits - 1)) if indices and head.bits < 8 else found
+
+
+def _other(data: bytes, head: Header, indices: bool) -> Array:
+    image = _pillow(data)
+    if head.bits > 8 and len(image.getbands()) > 1:  # Pillow would narrow it
+        return _deep_colour(data, image)
+    if image.format == "PNG":
+        _pillow(data).verify()  # decoding alone skips the checksums
+    if image.mode in ("P", "1") and indices:
+        return (np.array(image) != 0).astype(np.uint8) if image.mode == "1" else np.array(image)
+    if image.mode in ("L", "LA", "RGB", "RGBA", "I", "F") or image.mode.startswith("I;16"):
+        found = np.array(image)
+        return found.astype(np.uint16) if head.bits == 16 and found.dtype.kind in "iu" and found.min() >= 0 else found
+    return np.array(image.convert("L" if image.mode == "1" else "RGBA" if image.has_transparency_data else "RGB"))
+
+
+def _deep_colour(data: bytes, image: "ImageFile") -> Array:
+    import imagecodecs
+
+    if image.format != "TIFF" or image.mode not in ("RGB", "RGBA"):
+        raise DataError(f"16-bit {image.mode} is read from PNG and RGB TIFF only, not from {image.format}")
+    found: Array = imagecodecs.tiff_decode(data)
+    return np.moveaxis(found, 0, -1) if image.getexif().get(PLANAR_TAG) == 2 else found
+
+
+def _bits(image: "ImageFile") -> int:
+    if image.format == "TIFF":
+        return int(np.max(image.getexif().get(BITS_TAG, 8)))
+    if image.format == "PPM":
+        arguments = image.tile[0].args
+        return 16 if image.mode == "I" or (isinstance(arguments, tuple) and arguments[-1] > 255) else 8
+    return 8
+
+
+def _pillow(data: bytes) -> "ImageFile":
+    from PIL import Image
+
+    if file_type(data) is None:
+        raise DataError(f"not a JPEG, PNG, WebP, GIF, TIFF, BMP or PPM picture: it starts with {data[:12]!r}")
+    return Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS)

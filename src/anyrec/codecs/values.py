@@ -1,0 +1,77 @@
+"""Serialised Python values: telling the codec from the first bytes, and decoding it."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from anyrec.codecs import arrow, unpickle
+from anyrec.codecs.limits import Budget, inflate
+from anyrec.errors import DataError, parsing
+
+_MSGPACK_CONTAINERS = frozenset([*range(0x81, 0xA0), *range(0xDC, 0xE0)])
+
+
+def codec_of(data: bytes) -> str | None:
+    if unpickle.is_pickle(data):
+        return "pickle"
+    if data.startswith(b"\x1f\x8b\x08"):
+        return "gzip"
+    if arrow.stream_start(data) is not None:
+        return "arrow"
+    if data and data[0] in _MSGPACK_CONTAINERS and not data.startswith((b"\x89PNG", b"\x93NUMPY")):
+        return "msgpack"
+    return None
+
+
+def loads(data: bytes, allow: Sequence[str] = ()) -> Any:
+    codec = codec_of(data)
+    if codec == "gzip":
+        codec = codec_of(data := inflate(data))
+    if codec == "arrow":
+        return arrow.loads(data, allow)
+    if codec == "pickle" or data.startswith(b"\x80"):
+        return unpickle.loads(data, allow)
+    if codec == "gzip":
+        raise DataError("the value is compressed twice")
+    return _from_msgpack(data, allow)
+
+
+def from_ase(data: bytes) -> Any:
+    """ASE's zlib-compressed JSON."""
+
+    def rebuild(fields: dict[str, Any]) -> Any:
+        if "__ndarray__" not in fields:
+            return fields
+        shape, dtype, flat = fields["__ndarray__"]
+        if (dtype := np.dtype(dtype)).kind == "c":
+            return np.array(flat, np.finfo(dtype).dtype).view(dtype).reshape(shape)
+        return np.array(flat, dtype if dtype.kind in "biuf" else None).reshape(shape)
+
+    text = inflate(data)
+    with parsing("the JSON value"):
+        return unpickle.plain(json.loads(text, object_hook=rebuild), Budget(len(text)))
+
+
+def _from_msgpack(data: bytes, allow: Sequence[str]) -> Any:
+    def rebuild(fields: dict[Any, Any]) -> Any:
+        """msgpack-numpy's arrays and scalars."""
+        named = {unpickle.as_text(name): value for name, value in fields.items()}
+        if not {"nd", "type", "data"} <= named.keys():
+            return fields
+        content = named["data"].encode() if isinstance(named["data"], str) else named["data"]
+        if unpickle.as_text(named.get("kind")) == "O":
+            return unpickle.loads(content, allow)
+        kind = named["type"]
+        dtype = np.dtype([tuple(map(unpickle.as_text, part)) for part in kind] if isinstance(kind, list) else kind)
+        array = np.frombuffer(content, dtype).astype(dtype.newbyteorder("="))
+        return array.reshape(named["shape"]) if named["nd"] else array[0]
+
+    with parsing("the msgpack value"):
+        try:
+            value = msgpack.unpackb(data, object_hook=rebuild, strict_map_key=False)
+        except UnicodeDecodeError:  # before msgpack 1.0, bytes and text had one type
+            value = msgpack.unpackb(data, object_hook=rebuild, strict_map_key=False, raw=True)
+        return unpickle.plain(value, Budget(len(data)))

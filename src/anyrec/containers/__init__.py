@@ -1,0 +1,1 @@
+"""Containers know where the bytes are, and not what they mean."""

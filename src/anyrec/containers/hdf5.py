@@ -1,0 +1,193 @@
+"""HDF5 and MATLAB v7.3 files. h5py is opened anew for each use, so nothing of it outlives a call or meets a fork."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import h5py
+import numpy as np
+
+from anyrec.containers.chunks import Chunks
+from anyrec.containers.hdf5_nodes import DEEPEST, Reader, child, facts_of, member_names
+from anyrec.containers.variables import Picks, Tile, Variable, Variables
+from anyrec.errors import DataError, FormatError, located, parsing
+from anyrec.schema import Array, Shape
+from anyrec.storage.derived import Entry
+from anyrec.storage.file import File
+from anyrec.threads import Pool
+
+HIDDEN = ("#refs#", "#subsystem#", "__anyrec__")
+MOST_CHUNKS = 1 << 28
+
+
+class Hdf5(Variables):
+    def __init__(self, file: File, *, matlab: bool, path: str = "", ancestors: tuple[int, ...] = ()) -> None:
+        self.file, self.matlab, self.path, self._ancestors = file, matlab, path, ancestors
+        self.format = "mat-v7.3" if matlab else "hdf5"
+        self._members: dict[str, Variable | Variables] = {}
+
+    @contextmanager
+    def opened(self) -> Iterator[h5py.File]:
+        try:
+            with parsing("the HDF5 structure"), self.file.stream() as stream, h5py.File(stream, "r") as root:
+                yield root
+        except DataError as error:
+            raise error if str(error).startswith(self.file.name) else located(error, self.file.name) from None
+
+    @cached_property
+    def _names(self) -> list[str]:
+        with self.opened() as root:
+            return [name for name in root[self.path or "/"] if name not in HIDDEN]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, name: str) -> Variable | Variables:
+        if name not in self._members:
+            with self.opened() as root:
+                group = root[self.path or "/"]
+                if not isinstance(name, str) or name not in group:
+                    raise self._missing(name)
+                self._members[name] = self._member(group, name)
+        return self._members[name]
+
+    def _member(self, group: h5py.Group, name: str) -> Variable | Variables:
+        path = f"{self.path}/{name}".lstrip("/")
+        try:
+            node = child(group, name)
+        except FormatError:
+            return Elsewhere(self.file, path)
+        if self.matlab or not isinstance(node, h5py.Group):
+            return Hdf5Variable(self, path, node)
+        address = h5py.h5o.get_info(node.id).addr
+        if address in self._ancestors or len(self._ancestors) > DEEPEST:
+            raise DataError(f"the group {path} contains itself, or is nested past the limit of {DEEPEST} levels")
+        return Hdf5(self.file, matlab=False, path=path, ancestors=(*self._ancestors, address))
+
+    def values_at(self, paths: list[str]) -> list[Any]:
+        """Whole variables, in one visit to the file. None stands for one that is not there."""
+        with self.opened() as root:
+            return [Reader(root, self.matlab).value(child(root, path)) if path in root else None for path in paths]
+
+
+class Elsewhere(Variable):
+    """A link to, or a virtual dataset over, other files."""
+
+    def __init__(self, file: File, name: str) -> None:
+        self.file, self.name, self.kind, self.shape = (
+            file,
+            name,
+            "object",
+            (0,),
+        )  # a shape, so that it is never passed over
+        self.matlab_class = "link to other files (open those instead)"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(object)
+
+    def _block(self, picks: Picks) -> Any:
+        return self[...]
+
+
+class Hdf5Variable(Variable):
+    def __init__(self, owner: Hdf5, name: str, node: Any) -> None:
+        self.file, self.name, self._owner = owner.file, name, owner
+        self._facts = facts_of(node, owner.matlab)
+        self.kind, self.shape, _, self.matlab_class = self._facts
+        self._chunk: Shape | None = getattr(node, "chunks", None)
+        self._direct = self.kind == "numeric" and math.prod(self.shape) > 0 and _is_direct(node)
+        self._chunks: dict[int, Chunks] = {}
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._facts.dtype
+
+    def _block(self, picks: Picks) -> Any:
+        with self._owner.opened() as root:
+            return Reader(root, self._owner.matlab).block(root[self.name], self._facts, picks)
+
+    def members(self) -> Mapping[str, Variable]:
+        if self.kind != "struct" or 0 in self.shape:
+            return {}
+        if self.name.count("/") > DEEPEST:
+            raise DataError(f"{self.file.name}: structs are nested past the limit of {DEEPEST} levels")
+        with self._owner.opened() as root:
+            node = root[self.name]
+            return {
+                name: Hdf5Variable(self._owner, f"{self.name}/{name}", child(node, name)) for name in member_names(node)
+            }
+
+    def take(self, rows: Array, axis: int, dtype: np.dtype[Any], pool: Pool, *, reverse: bool = False) -> Array:
+        if not self._direct:
+            return super().take(rows, axis, dtype, pool, reverse=reverse)
+        return self._layout(axis).take(rows, self._axes(axis, reverse), dtype, pool)
+
+    def tiles(self, axis: int, dtype: np.dtype[Any], pool: Pool, *, reverse: bool = False) -> Iterator[Tile] | None:
+        return self._layout(axis).tiles(self._axes(axis, reverse), dtype, pool) if self._direct else None
+
+    def samples_per_chunk(self, axis: int) -> int:
+        chunk = self._chunk or (self._layout(axis).chunk if self._direct else ())
+        stored = self._axes(axis)[0]
+        return min(chunk[stored], self.shape[axis]) if stored < len(chunk) else 1
+
+    def _axes(self, sample_axis: int, reverse: bool = False) -> Shape:
+        """The file's axes in a batch's order."""
+        axes = self._batch_axes(sample_axis, reverse)
+        return tuple(self.ndim - 1 - axis if self._owner.matlab else axis for axis in axes)
+
+    def _layout(self, axis: int) -> Chunks:
+        if axis not in self._chunks:
+            with self._owner.opened() as root:
+                node = root[self.name]
+                about = self.file, self.name, node.shape
+                shape, dtype, fill, start = node.shape, node.dtype, node.fillvalue, node.id.get_offset()
+            if self._chunk is None:
+                self._chunks[axis] = Chunks.of_contiguous(*about, dtype, start, self._axes(axis)[0])
+            else:
+                table = Entry("chunks", [self.file], self.name).arrays(lambda: self._list_chunks(shape))
+                places = table["offsets"], table["sizes"], table["deflated"]
+                self._chunks[axis] = Chunks(*about, self._chunk, dtype, fill, *places)
+        return self._chunks[axis]
+
+    def _list_chunks(self, shape: Shape) -> dict[str, Array]:
+        with self._owner.opened() as root:
+            node = root[self.name]
+            chunk, compressed = node.chunks, node.compression is not None
+            grid = [-(-side // step) for side, step in zip(shape, chunk, strict=True)]
+            if math.prod(grid) > MOST_CHUNKS:
+                raise DataError(f"{self.name} claims {math.prod(grid):,} chunks, past the limit of {MOST_CHUNKS:,}")
+            offsets, sizes, deflated = np.zeros(grid, np.int64), np.zeros(grid, np.uint32), np.zeros(grid, bool)
+
+            def note(found: Any) -> None:
+                place = tuple(at // step for at, step in zip(found.chunk_offset, chunk, strict=True))
+                if sizes[place] or not found.size:
+                    raise DataError(f"the list of {self.name}'s chunks is damaged")
+                offsets[place], sizes[place] = found.byte_offset, found.size
+                deflated[place] = compressed and not found.filter_mask
+
+            node.id.chunk_iter(note)
+            if sizes.any() and root.userblock_size:
+                # HDF5 before 1.14.4 leaves the user block out of a chunk's offset.
+                place = np.unravel_index(sizes.argmax(), grid)
+                _, data = node.id.read_direct_chunk(tuple(np.multiply(place, chunk).tolist()))
+                offsets += root.userblock_size * (self.file.peek(int(offsets[place]), len(data)) != data)
+        return {"offsets": offsets, "sizes": sizes, "deflated": deflated}
+
+
+def _is_direct(node: h5py.Dataset) -> bool:
+    """Whether the stored bytes are numpy's own, at most deflated."""
+    if (
+        not node.shape
+        or node.dtype.kind not in "biufc"
+        or node.id.get_type() != h5py.h5t.py_create(node.dtype, logical=True)
+    ):
+        return False
+    properties = node.id.get_create_plist()
+    filters = [properties.get_filter(i)[0] for i in range(properties.get_nfilters())]
+    return filters in ([], [h5py.h5z.FILTER_DEFLATE]) if node.chunks else node.id.get_offset() is not None

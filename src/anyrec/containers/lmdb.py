@@ -1,0 +1,54 @@
+"""An LMDB database as a table of keys and of the places of their values."""
+
+import numpy as np
+
+from anyrec.containers.lmdb_pages import SUB_DATABASE, Leaves, Pages, damage, newest_meta
+from anyrec.containers.records import Records
+from anyrec.keys import ByteKeys, bounds_of
+from anyrec.schema import Array
+from anyrec.storage.derived import Entry
+from anyrec.storage.file import File
+
+
+class Lmdb(Records):
+    format = "lmdb"
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        table = Entry("table", [file]).arrays(self._walk)
+        self.offsets, self.sizes = table["offsets"], table["sizes"]
+        self._keys = ByteKeys(table["blob"], table["bounds"], Entry("keys", [file]))
+        self.sub_databases = [self._keys[row] for row in table["sub_databases"].tolist()]
+
+    @property
+    def keys(self) -> ByteKeys:
+        return self._keys
+
+    def read(self, rows: Array) -> list[bytes]:
+        return self.file.read_many(self.offsets[rows].tolist(), self.sizes[rows].tolist())
+
+    def rows_except(self, *keys: str) -> Array:
+        """All rows but those of some metadata records."""
+        return np.delete(np.arange(len(self)), [row for key in keys for row in self.keys.find(key)])
+
+    def _walk(self) -> dict[str, Array]:
+        meta = newest_meta(self.file)
+        pages = Pages(self.file, meta)
+        parts = [pages.leaves(numbers) for numbers in pages.in_parts(pages.leaf_numbers(meta.main))]
+        none = Leaves(np.empty(0, np.uint8), *np.empty((4, 0), np.int64))
+        found = Leaves(*map(np.concatenate, zip(none, *parts, strict=True)))
+        del parts
+        if len(found.sizes) != meta.main.entries:
+            raise damage(self.file, f"its tree holds {len(found.sizes)} records, its header {meta.main.entries}")
+        order = np.argsort(found.offsets, kind="stable")
+        starts = np.append(found.offsets[order], self.file.size)
+        if (overlong := starts[:-1] + found.sizes[order] > starts[1:]).any():
+            offset = starts[overlong.argmax()]
+            raise damage(self.file, f"the value at offset {offset} runs past the end or into another")
+        return {
+            "blob": found.blob,
+            "bounds": bounds_of(found.key_sizes),
+            "offsets": found.offsets,
+            "sizes": found.sizes.astype(np.uint32),
+            "sub_databases": np.flatnonzero(found.flags == SUB_DATABASE),
+        }

@@ -1,0 +1,1 @@
+"""A dialect is one community's convention: which records are samples, their order and their fields."""

@@ -1,0 +1,79 @@
+"""The ways in which LMDB dialects say which records are samples, and in what order."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from anyrec.codecs import values
+from anyrec.containers.lmdb import Lmdb
+from anyrec.errors import DataError, located
+from anyrec.keys import as_bytes
+from anyrec.schema import Array
+from anyrec.storage.file import File
+
+METADATA_KEYS = ("__keys__", "__len__", "length", "num_examples", "num-samples", "num_samples", "metadata")
+FEW_OTHER_KEYS = 16
+
+
+def sample_probes(db: Lmdb) -> list[bytes]:
+    return [record for row, record in db.probes.items() if db.keys[row] not in METADATA_KEYS]
+
+
+def first_key(db: Lmdb) -> bytes:
+    return db.keys.at(0) if len(db) else b""
+
+
+def metadata(db: Lmdb, key: str) -> Any:
+    """The decoded value of a metadata record, or None."""
+    record = db.get(key)
+    try:
+        return record and (int(record) if record.isdigit() and len(record) < 19 else values.loads(record))
+    except DataError as error:
+        raise located(error, f"{db.file.name}, key {key!r}") from None
+
+
+def ascii_count(db: Lmdb, key: str) -> int | None:
+    record = (db.get(key) or b"").strip()
+    return int(record) if record.isdigit() and len(record) < 19 else None
+
+
+def rows_named(db: Lmdb, keys: Iterable[bytes], listed_in: str) -> Array:
+    wanted = list(keys)
+    rows = db.keys.rows_of(wanted)
+    if (rows < 0).any():
+        raise DataError(
+            f"{db.file.name} lacks {(rows < 0).sum()} of the records that {listed_in} names, first "
+            f"{wanted[rows.argmin()]!r}. "
+            "It is incomplete; dialect='raw' reads what is there"
+        )
+    return rows
+
+
+def numbered_rows(db: Lmdb, pattern: bytes, numbers: range, *side_files: File) -> Array:
+    """The row of `pattern % n` for each number, or -1."""
+    if len(numbers) > len(db):
+        raise DataError(f"{db.file.name} claims {len(numbers)} samples, but has {len(db)} records; it is incomplete")
+    return db.remember(f"{pattern!r} {numbers}", lambda: db.keys.rows_of(pattern % n for n in numbers), *side_files)
+
+
+def sample_rows(db: Lmdb, *, names_are_metadata: bool = False) -> Array:
+    """In the order of `__keys__`; else by number if the keys are numbers; else in key order."""
+
+    def build() -> Array:
+        if "__keys__" in db:
+            listed = metadata(db, "__keys__")
+            if not isinstance(listed, list | tuple):
+                raise DataError(f"{db.file.name}: __keys__ is no list of keys; dialect='raw' reads the records")
+            return rows_named(db, map(as_bytes, listed), "__keys__")
+        rows = db.rows_except(*METADATA_KEYS)
+        numbers, numeric = (column[rows] for column in db.keys.as_numbers())
+        others = len(rows) - numeric.sum()
+        if not others or (names_are_metadata and others <= FEW_OTHER_KEYS and 4 * others < len(rows)):
+            rows = rows[numeric][np.argsort(numbers[numeric], kind="stable")]
+        for key in ("__len__", "length", "num_examples"):
+            if isinstance(count := metadata(db, key), int | np.integer) and count > len(rows):
+                raise DataError(f"{db.file.name} has {len(rows)} samples, but its {key} says {count}; it is incomplete")
+        return rows
+
+    return db.remember(f"samples {names_are_metadata}", build)

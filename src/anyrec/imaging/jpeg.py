@@ -1,0 +1,62 @@
+"""The quick way for an ordinary JPEG: straight into the batch, through the C kernel where that is built.
+
+Whatever this declines or fails on takes the general path, which alone decides what is an error.
+"""
+
+import simplejpeg
+
+from anyrec.codecs.limits import MOST_PIXELS
+from anyrec.codecs.picture_files import orientation
+from anyrec.errors import DataError
+from anyrec.ops import Step
+from anyrec.schema import Array, Picture
+
+try:
+    import anyrec.imaging._kernel as kernel
+except ImportError:
+    HAS_KERNEL = False
+else:
+    HAS_KERNEL = True
+
+Job = tuple[bytes, Array, Step]
+_COMPONENTS = {"Gray": 1, "YCbCr": 3, "RGB": 3}
+
+
+def size_of(picture: Picture) -> tuple[int, int] | None:
+    """The height and width of an upright JPEG that is wanted in RGB."""
+    data, (mode, exif, _) = picture.data, picture.style
+    if type(data) is not bytes or picture.swapped or not (found := measure(data)):
+        return None
+    height, width, components, has_exif = found
+    is_rgb = (components == 3 and mode == "stored") or (components in (1, 3) and mode == "RGB")
+    try:
+        is_upright = not (exif and has_exif) or orientation(data) == 1
+    except DataError:
+        return None
+    return (height, width) if is_rgb and is_upright and height * width <= MOST_PIXELS else None
+
+
+def _measure(data: bytes) -> tuple[int, int, int, int] | None:
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    try:
+        height, width, space, _ = simplejpeg.decode_jpeg_header(data)
+        return height, width, _COMPONENTS[space], b"Exif\0" in data
+    except (ValueError, KeyError):
+        return None
+
+
+def _decode(jobs: list[Job]) -> list[bool]:
+    """Only for steps that change nothing."""
+
+    def decode(data: bytes, out: Array, _: Step) -> bool:
+        try:
+            simplejpeg.decode_jpeg(data, "RGB", buffer=out)
+        except (ValueError, KeyError):
+            return False
+        return True
+
+    return [decode(*job) for job in jobs]
+
+
+measure, decode = (kernel.measure, kernel.decode) if HAS_KERNEL else (_measure, _decode)

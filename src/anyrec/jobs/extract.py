@@ -1,0 +1,150 @@
+"""A dataset back into ordinary files."""
+
+import csv
+import os
+import posixpath
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from anyrec.codecs import cells
+from anyrec.codecs.picture_files import SUFFIXES, file_type
+from anyrec.errors import DataError, ExistsError, accessing
+from anyrec.jobs.convert import each_or_error
+from anyrec.keys import as_bytes, printable
+from anyrec.progress import progress
+from anyrec.schema import Absent, Key, kind_of
+from anyrec.sources.base import Source
+from anyrec.threads import Pool
+from anyrec.writing.sinks import main_first
+from anyrec.writing.staging import Staging
+from anyrec.writing.stored import stored_window
+
+TABLE = "samples.csv"
+LONGEST_NAME = 255
+_SUFFIXES = {"array": ".npy", "object": ".msgpack", "text": ".txt", "number": ".msgpack"}
+
+
+def extract(source: Source, folder: Path, *, overwrite: bool, skip_errors: bool) -> dict[str, Any]:
+    """With `overwrite`, files of the same name are replaced, and all others in the folder stay."""
+    folder = folder.resolve()
+    with accessing(folder):
+        if folder.exists() and not (folder.is_dir() and (overwrite or not any(folder.iterdir()))):
+            raise ExistsError(f"{folder} exists; name a new folder, or pass --overwrite to write into this one")
+        staging = Staging(folder / "extracted" if folder.exists() else folder)  # on the folder's own disk
+        staging.acquire()
+        try:
+            staging.reset()
+            report = _Extraction(source, staging.out, skip_errors).run()
+            _merge(staging.out, folder)
+        finally:
+            staging.release()
+    return {"folder": str(folder), **report}
+
+
+class _Extraction:
+    def __init__(self, source: Source, root: Path, skip_errors: bool) -> None:
+        self._source, self._root, self._skip_errors = source, root, skip_errors
+        kinds = {name: "bytes" if field.kind == "picture" else field.kind for name, field in source.schema.items()}
+        self._columns = [name for name, kind in kinds.items() if kind in ("number", "text")]
+        self._files = [name for name in main_first(kinds) if name not in self._columns]
+        self._needs_table = bool(set(self._columns) - {"label"}) or not self._files
+
+    def run(self) -> dict[str, Any]:
+        source, skipped = self._source, []
+        table = self._root / TABLE
+        with table.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as stream, Pool() as pool:
+            rows = csv.writer(stream)
+            rows.writerow(map(_as_text, ["key", *["path"] * bool(self._files), *self._files[1:], *self._columns]))
+            with progress("extracting", len(source)) as advance:
+                for window in source.windows():
+                    found = each_or_error(lambda part: stored_window(source, part, pool), window)
+                    for position, item in zip(window.tolist(), found, strict=True):
+                        if not isinstance(item, DataError):
+                            rows.writerow(map(_as_text, self._save(position, source.key(position), item[1])))
+                        elif self._skip_errors:
+                            skipped.append(str(item))
+                        else:
+                            raise DataError(f"{item}. Pass --on-error skip to leave such samples out")
+                    advance(len(window))
+        if not self._needs_table:
+            table.unlink()
+        return {
+            "samples": len(source) - len(skipped),
+            "table": TABLE if self._needs_table else None,
+            "skipped": skipped,
+        }
+
+    def _save(self, position: int, key: Key, sample: dict[str, Any]) -> list[Any]:
+        """Writes the sample's files, and returns its row."""
+        if unknown := sample.keys() - self._source.schema.keys():
+            raise DataError(
+                f"{self._source.where(position)} has fields that the others lack: {sorted(unknown)}; "
+                "choose with --fields"
+            )
+        name = os.fsdecode(as_bytes(key))
+        paths = [self._save_field(field, name, position, sample.get(field, Absent.FIELD)) for field in self._files]
+        label, classes = sample.get("label"), self._source.classes
+        is_folder = (
+            classes and isinstance(label, int) and 0 <= label < len(classes) and name.startswith(f"{classes[label]}/")
+        )
+        self._needs_table |= "label" in self._columns and not is_folder
+        return [
+            printable(key),
+            *(f"./{path}" if _is_formula(path) else path for path in paths),
+            *map(sample.get, self._columns),
+        ]
+
+    def _save_field(self, field: str, name: str, position: int, value: Any) -> str:
+        if value is Absent.FIELD:
+            return ""
+        kind = kind_of(value)
+        data = cells.encode("object" if kind == "number" else kind, value)
+        stem, suffix = posixpath.splitext(name)
+        is_named_so = suffix.lower() in SUFFIXES
+        if kind == "picture" and not (is_named_so and field == self._files[0]):
+            name = f"{stem if is_named_so else name}.{file_type(data) or 'bin'}"
+        elif kind not in ("picture", "bytes"):
+            name = (stem if is_named_so else name) + _SUFFIXES[kind]
+        wanted = f"{field}/{name}" if len(self._files) > 1 else name
+        path = "/".join(_safe(part) for part in wanted.split("/") if part not in ("", ".")) or "_"
+        self._needs_table |= path != wanted
+        while True:
+            try:
+                target = self._root / path
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("xb") as stream:
+                    stream.write(data)
+                return path
+            except (FileExistsError, NotADirectoryError):  # another key leads here too
+                path, self._needs_table = _safe(f"{position}~{path.replace('/', '_')}"), True
+
+
+def _safe(part: str) -> str:
+    """One step of a path that stays inside the folder."""
+    part = "__" if part == ".." else part.replace("\0", "_")
+    if len(stored := os.fsencode(part)) <= LONGEST_NAME:
+        return part
+    return part[:40] + xxhash.xxh3_64_hexdigest(stored) + posixpath.splitext(part)[1][:8]
+
+
+def _is_formula(text: str) -> bool:
+    return text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
+    if isinstance(value, str):
+        return f"'{value}" if _is_formula(value) else value
+    return "" if value is Absent.FIELD else value
+
+
+def _merge(new: Path, old: Path) -> None:
+    if old.is_symlink():  # which could lead out of the folder
+        old.unlink()
+    if new.is_dir() and old.is_dir():
+        for path in list(new.iterdir()):
+            _merge(path, old / path.name)
+    else:
+        new.replace(old)

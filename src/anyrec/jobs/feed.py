@@ -1,0 +1,43 @@
+"""What `pack` and `convert` hand to the writer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from anyrec.errors import DataError
+from anyrec.schema import Array, Key, Kind
+from anyrec.threads import Pool
+
+
+class Item(NamedTuple):
+    key: Key | None
+    sample: dict[str, Any]
+    number: int | None = None  # its key in a RecordIO index
+
+
+class Feed(ABC):
+    """Numbered inputs that can be loaded in any order, so that a run can be split and resumed."""
+
+    classes: list[str] | None = None
+    masks: tuple[str, ...] = ()
+    kinds: Mapping[str, Kind] = {}
+    item_bytes: int = 64 << 10
+    shares_reads = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def plan(self) -> object:
+        """Changes with the list of inputs, and with the options that shape a sample."""
+
+    @abstractmethod
+    def version(self, indices: Array) -> object:
+        """Changes with the content of these inputs."""
+
+    @abstractmethod
+    def key(self, index: int) -> Key | None: ...
+
+    @abstractmethod
+    def load(self, indices: Array, pool: Pool) -> list[Item | DataError]:
+        """An error names its input."""

@@ -1,0 +1,144 @@
+"""Finds damage."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anyrec.containers.frames import scan
+from anyrec.containers.idx import parse_index
+from anyrec.containers.lmdb import Lmdb
+from anyrec.containers.recordio import RecordIO
+from anyrec.containers.sniff import container_of
+from anyrec.containers.variables import Variables
+from anyrec.dialects.own import ledger_of
+from anyrec.errors import DataError, UsageError, accessing
+from anyrec.jobs import cluster
+from anyrec.jobs.convert import Datasets, each_or_error
+from anyrec.keys import NumberKeys, printable
+from anyrec.progress import progress
+from anyrec.schema import Array
+from anyrec.sources.base import Source
+from anyrec.storage.file import File
+from anyrec.storage.places import data_files
+from anyrec.threads import SERIAL, Pool
+
+Finding = dict[str, Any]
+SLICE_BYTES = 8 << 20
+
+
+def verify(datasets: Datasets, shards: int, only_shard: int | None, scheduler: str | None) -> dict[str, Any]:
+    own = [shard for shard in range(shards) if only_shard in (None, shard)]
+    results = cluster.run(partial(_verify_shard, datasets, shards), own, scheduler)
+    findings = list({finding["problem"]: finding for _, found in results for finding in found}.values())
+    bad_samples = [{"position": f["position"], "key": f["key"]} for f in findings if "position" in f]
+    return {
+        "ok": not findings,
+        "checked": sum(count for count, _ in results),
+        "findings": findings,
+        "exclude": bad_samples,
+    }
+
+
+def _verify_shard(datasets: Datasets, shards: int, shard: int) -> tuple[int, list[Finding]]:
+    files = [file for location in datasets.locations for file in _files(location)]
+    findings: list[Finding] = [
+        {"problem": problem} for file in files[shard::shards] for problem in _structure(file, datasets)
+    ]
+    try:
+        source = datasets.source()
+    except UsageError:
+        # Arrays whose sample axis is unknown can still be read through.
+        containers = [container_of(file) for file in files[shard::shards]]
+        if datasets != Datasets(datasets.locations) or not all(isinstance(c, Variables) for c in containers):
+            raise
+        return 0, findings + [
+            {"problem": p} for c in containers if isinstance(c, Variables) for p in _unreadable(c, None)
+        ]
+    except DataError as error:
+        return 0, [*findings, {"problem": str(error)}]
+    positions = np.arange(len(source) * shard // shards, len(source) * (shard + 1) // shards)
+    for position, problem in bad_samples(source, positions):
+        findings.append({"position": position, "key": printable(source.key(position)), "problem": str(problem)})
+    if source.left_out and not shard:
+        containers = [container_of(file) for file in files]
+        findings += [
+            {"problem": p} for c in containers if isinstance(c, Variables) for p in _unreadable(c, set(source.left_out))
+        ]
+    return len(positions), findings
+
+
+def _files(location: str) -> list[File]:
+    with accessing(location):
+        return data_files(location)[0]
+
+
+def bad_samples(source: Source, positions: Array) -> Iterator[tuple[int, DataError]]:
+    """Decodes each of these samples, on all cores."""
+
+    def check(part: Array, pool: Pool = SERIAL) -> list[tuple[int, DataError]]:
+        def read(some: Array) -> list[None]:
+            source.read(some, None, pool)
+            return [None] * len(some)
+
+        found = zip(part.tolist(), each_or_error(read, part), strict=True)
+        advance(len(part))
+        return [(position, error) for position, error in found if error]
+
+    crowded = bool(source.crowded())
+    step = max(1, (256 << 20) // source.sample_bytes() if crowded else min(64, SLICE_BYTES // source.sample_bytes()))
+    parts = (positions[start : start + step] for start in range(0, len(positions), step))
+    with progress("checking", len(positions)) as advance, Pool() as pool:
+        for found in (check(part, pool) for part in parts) if crowded else pool.ahead(check, parts):
+            yield from found
+
+
+def _structure(file: File, datasets: Datasets) -> Iterator[str]:
+    try:
+        container = container_of(file)
+        if isinstance(container, RecordIO) and not datasets.options.index:
+            yield from _index_against_data(container)
+        elif isinstance(container, Lmdb) and not file.remote:
+            from lmdb import verify as lmdb_verify
+
+            try:
+                yield from (f"{file.name}: {problem}" for problem in lmdb_verify.verify(file.location, subdir=False))
+            except lmdb_verify.VerifyError as error:
+                yield f"{file.name}: {error}"
+    except DataError as error:
+        yield str(error)
+
+
+def _index_against_data(records: RecordIO) -> Iterator[str]:
+    found, ledger = scan(records.file), ledger_of(records)
+    is_own = ledger is not None and ledger.manifest["dialect"] == "anyrec"
+    if records.index is None:
+        if ledger is not None:
+            yield f"{records.file.name} has lost its index, which MXNet needs; rebuild it with `anyrec index --keys id`"
+        return
+    keys, offsets = parse_index(records.index)
+    starts = np.isin(offsets, found.offsets)
+    for row in np.flatnonzero(~starts).tolist():
+        yield f"{records.index.name}, key {keys[row]!r}: no record starts at offset {offsets[row]}"
+    if ledger is not None and is_own and starts.all():
+        counted = np.arange(len(offsets))
+        fits = isinstance(keys, NumberKeys) and np.array_equal(offsets, found.offsets) and len(offsets) == len(ledger)
+        if not (
+            fits
+            and isinstance(keys, NumberKeys)
+            and any(np.array_equal(keys.numbers, k) for k in (found.ids.astype(np.int64), counted))
+        ):
+            yield f"{records.index.name} would mislead MXNet: it is stale or cut. Run `anyrec index --keys id`"
+
+
+def _unreadable(container: Variables, names: set[str] | None) -> Iterator[str]:
+    with Pool() as pool:
+        for name, variable in container.leaves():
+            try:
+                if variable.kind != "object" and (names is None or name in names):
+                    tiles = variable.tiles(0, variable.dtype, pool) if variable.shape else None
+                    for _ in [variable[...]] if tiles is None else tiles:
+                        pass
+            except DataError as error:
+                yield str(error)

@@ -1,0 +1,184 @@
+"""`open`, and its relatives `arrays`, `zip` and `concat`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anyrec.containers.lmdb import Lmdb
+from anyrec.containers.records import Records
+from anyrec.containers.sniff import container_of
+from anyrec.containers.variables import Variables
+from anyrec.dataset import Dataset
+from anyrec.dialects import own
+from anyrec.dialects.base import Dialect, detect, named
+from anyrec.errors import DataError, FormatError, StorageError, UsageError, accessing
+from anyrec.schema import MODES, Array, Column, Options
+from anyrec.sources.base import Origin, Source, View
+from anyrec.sources.joins import Joined, Zipped
+from anyrec.sources.opened import Opened
+from anyrec.sources.views import Selected
+from anyrec.storage.file import File
+from anyrec.storage.places import Location, data_files
+from anyrec.threads import Pool
+
+
+def open(
+    source: Location | Sequence[Location],
+    *,
+    dialect: str | Dialect | None = None,
+    fields: Sequence[str] | None = None,
+    mode: str | None = None,
+    masks: Sequence[str] = (),
+    exif: bool | None = None,
+    sample_axis: int | Mapping[str, int] | None = None,
+    allow: Sequence[str] = (),
+    index: Location | None = None,
+    checksums: bool = True,
+) -> Dataset:
+    """Open a file, folder, glob or URL, or a list of them joined in that order. docs/reading.md has the options."""
+    if mode is not None and mode not in MODES:
+        raise UsageError(f"mode is one of {MODES}, not {mode!r}")
+    if fields is not None and not fields:
+        raise UsageError("fields is empty; name at least one, or leave it out")
+    listed = data_files(index)[0][0].location if index else None
+    options = Options(_names(fields) or None, mode, _names(masks), exif, sample_axis, _names(allow), listed, checksums)
+    return Dataset(open_source(source, options, dialect))
+
+
+def open_source(
+    source: Location | Sequence[Location], options: Options, dialect: str | Dialect | None = None
+) -> Source:
+    locations = [source] if isinstance(source, str | os.PathLike) else list(source)
+    if not locations:
+        raise UsageError("the list of files is empty")
+    parts: list[Source] = []
+    for location in locations:
+        with accessing(location):
+            files, _ = data_files(location)
+        parts += [_open_file(file, options, dialect) for file in files]
+    if options.index and len(parts) > 1:
+        raise UsageError("index= belongs to one RecordIO file, but several were named")
+    whole = parts[0] if len(parts) == 1 else Joined(parts)
+    return _Reopening(whole, _Recipe([origin.files[0].location for origin in whole.origins], options, dialect))
+
+
+def _open_file(file: File, options: Options, wanted: str | Dialect | None) -> Opened:
+    container = container_of(file, data_files(options.index)[0][0] if options.index else None)
+    ledger = (
+        None if wanted == "raw" or options.index or not isinstance(wanted, str | None) else own.ledger_of(container)
+    )
+    if ledger is not None and wanted in (None, own.Own.name, ledger.manifest["dialect"]):
+        (name, source), reason = own.open_written(container, ledger, options), own.evidence_of(ledger).reason
+    else:
+        if wanted is None:
+            _refuse_sub_databases(container)
+            dialect, (_, reason) = detect(container)
+        else:
+            dialect, reason = named(wanted, container) if isinstance(wanted, str) else wanted, "chosen by the caller"
+        dialect = dialect() if isinstance(dialect, type) else dialect
+        name, source = dialect.name, dialect.open(container, options)
+    files = dict.fromkeys([*(container.files if isinstance(container, Records) else [file]), *source.side_files])
+    return Opened(source, Origin(container.format, name, reason, list(files), len(source)), options)
+
+
+def _refuse_sub_databases(container: object) -> None:
+    if isinstance(container, Lmdb) and container.sub_databases:
+        raise FormatError(
+            f"{container.file.name} keeps records in named databases {container.sub_databases}, which anyrec does "
+            "not read"
+        )
+
+
+def _names(names: Sequence[str] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+@dataclass
+class _Recipe:
+    locations: list[str]
+    options: Options
+    dialect: str | Dialect | None
+
+
+class _Reopening(View):
+    """Pickles as the way to open it again."""
+
+    def __init__(self, inner: Source, recipe: _Recipe) -> None:
+        super().__init__(inner)
+        self._recipe = recipe
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._recipe, self.fingerprint)
+
+    def column(self, field: str, pool: Pool) -> Column:
+        return self.inner.column(field, pool)
+
+
+def _reopen(recipe: _Recipe, fingerprint: str) -> Source:
+    source = open_source(recipe.locations, recipe.options, recipe.dialect)
+    if source.fingerprint != fingerprint:
+        raise StorageError(f"{source.origins[0].files[0].name} changed after the dataset was pickled; open it again")
+    return source
+
+
+def arrays(path: Location) -> Variables:
+    """A MATLAB or HDF5 file's variables by name, each read when it is indexed."""
+    with accessing(path):
+        files, _ = data_files(path)
+    if len(files) != 1 or not isinstance(container := container_of(files[0]), Variables):
+        raise FormatError(f"{files[0].name} is not the one MATLAB or HDF5 file that arrays() takes; try anyrec.open()")
+    len(container)  # so that a damaged file fails here
+    return container
+
+
+def concat(datasets: Sequence[Dataset]) -> Dataset:
+    """Datasets end to end."""
+    if not datasets:
+        raise UsageError("the list of datasets is empty")
+    return Dataset(Joined([dataset.source for dataset in datasets]))
+
+
+def zip(*datasets: Dataset, **named_datasets: Dataset) -> Dataset:
+    """Datasets side by side, in the first one's order. Samples pair by key; where a dataset has no keys, by position.
+
+    A named dataset's only field takes its name, and several become `NAME_FIELD`. Of unnamed datasets, a field whose
+    name is taken becomes `FIELD_2`, `FIELD_3` and so on.
+    """
+    given: list[tuple[str | None, Dataset]] = [*((None, dataset) for dataset in datasets), *named_datasets.items()]
+    if len(given) < 2:
+        raise UsageError("zip pairs two or more datasets")
+    first, sides = given[0][1].source, []
+    taken: set[str] = set()
+    for number, (name, dataset) in enumerate(given, 1):
+        fields = dataset.source.schema
+        names = {
+            old: (name if len(fields) == 1 else f"{name}_{old}") if name else f"{old}_{number}" if old in taken else old
+            for old in fields
+        }
+        if clash := taken & set(names.values()):
+            raise UsageError(
+                f"two datasets would give the field {min(clash)!r}; name them apart, as in zip(a=..., b=...)"
+            )
+        taken |= set(names.values())
+        sides.append((_in_order_of(first, dataset.source) if number > 1 else first, names))
+    return Dataset(Zipped(sides))
+
+
+def _in_order_of(first: Source, other: Source) -> Source:
+    one, two = (source.origins[0].files[0].name for source in (first, other))
+    if len(first) != len(other):
+        raise DataError(f"{one} has {len(first)} samples, but {two} has {len(other)}, so they do not pair")
+    if not (first.keyed and other.keyed):
+        return other
+    partners: Array = np.empty(len(first), np.int64)
+    for position in range(len(first)):
+        found = other.find(key := first.key(position))
+        if len(found) != 1:
+            raise DataError(f"the key {key!r} of {one} names {len(found)} samples in {two}, so they do not pair")
+        partners[position] = found[0]
+    if len(np.unique(partners)) < len(partners):
+        raise DataError(f"{one} repeats keys, so it does not pair with {two}")
+    return other if (partners == np.arange(len(first))).all() else Selected(other, partners)

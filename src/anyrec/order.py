@@ -1,0 +1,63 @@
+"""Order and randomness as arithmetic: seed, epoch and place decide everything, and nothing is kept per sample."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from anyrec.schema import Array
+
+ROUNDS = 8
+SMALL = 1 << 12  # up to here a Feistel network has too few states to shuffle evenly, and sorting is cheap
+
+Words = int | Array
+
+
+def hashed(*words: Words) -> Array:
+    """A uint64 for each combination of the (broadcast) words, by SplitMix64's finaliser."""
+    state = np.zeros(1, np.uint64)
+    for word in words:
+        state = (state + np.uint64(0x9E3779B97F4A7C15)) ^ _as_uint64(word)
+        state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+        state = state ^ state >> np.uint64(31)
+    return state
+
+
+def uniform(*words: Words) -> Array:
+    """Like `hashed`, as floats in [0, 1)."""
+    return (hashed(*words) >> np.uint64(11)) * 2.0**-53
+
+
+def below(limit: Words, *words: Words) -> Array:
+    """Like `hashed`, as whole numbers under `limit`."""
+    return (hashed(*words) % _as_uint64(limit)).astype(np.int64)
+
+
+def permuted(places: Array, count: int, *words: int) -> Array:
+    """What stands at `places` in the shuffle of range(count) that the words choose."""
+    key = hashed(count, *words)
+    if count <= SMALL:
+        shuffled: Array = np.argsort(hashed(key, np.arange(count)), kind="stable")[places]
+        return shuffled
+    side = math.isqrt(count - 1) + 1
+    found, outside = places.astype(np.int64), np.ones(len(places), bool)
+    while outside.any():  # the square has a few cells too many; those are shuffled again until they land inside
+        high, low = np.divmod(found[outside], side)
+        for turn in range(ROUNDS):
+            high, low = low, (high + below(side, low ^ hashed(key, turn).astype(np.int64))) % side
+        found[outside] = high * side + low
+        outside = found >= count
+    return found
+
+
+def shares(count: int, weights: Sequence[float]) -> list[int]:
+    """`count` divided in proportion to the weights. The largest remainders round up, so none is lost."""
+    exact = count * np.array(weights, float) / sum(weights)
+    whole = np.floor(exact + 1e-9).astype(np.int64)
+    whole[np.argsort(whole - exact, kind="stable")[: count - whole.sum()]] += 1
+    return [int(share) for share in whole]
+
+
+def _as_uint64(word: Words) -> Array:
+    return word.astype(np.uint64) if isinstance(word, np.ndarray) else np.array([int(word) % 2**64], np.uint64)

@@ -1,0 +1,95 @@
+"""One file's source with the options of `open` applied."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from anyrec.codecs.picture import file_of
+from anyrec.containers.variables import Tile
+from anyrec.errors import UsageError
+from anyrec.schema import Array, Column, Columns, Field, Options, Picture, Style
+from anyrec.sources.base import Fields, Origin, Source, View
+from anyrec.storage.derived import Entry
+from anyrec.threads import Pool
+
+
+class Opened(View):
+    def __init__(self, inner: Source, origin: Origin, options: Options) -> None:
+        super().__init__(inner)
+        self.origins, self._options = [origin], options
+        names = _chosen(inner, origin, options.fields or (), "fields") or list(inner.schema)
+        self._masks = {"mask", *inner.masks, *_chosen(inner, origin, options.masks, "masks")}
+        self._default = names if options.fields else None
+        self.schema = {name: self._field(name, inner.schema.get(name, Field("object"))) for name in names}
+        self.styles = {name: self._style(name) for name in names}
+        self.left_out = () if options.fields else inner.left_out
+
+    def _field(self, name: str, field: Field) -> Field:
+        if field.kind == "picture" and self._options.mode == "encoded":
+            return Field("bytes")
+        is_mask = name in self._masks and field.kind in ("picture", "array")
+        return replace(field, mask=is_mask, optional=field.optional and not self._options.fields)
+
+    def _style(self, name: str) -> Style:
+        default, mode, exif = self.inner.styles.get(name, Style()), self._options.mode, self._options.exif
+        return Style(
+            "mask" if name in self._masks else mode or default.mode, default.exif if exif is None else exif, bool(mode)
+        )
+
+    def entry(self, kind: str, field: str) -> Entry:
+        """The place in the cache for something derived from one field."""
+        origin = self.origins[0]
+        return Entry(
+            kind, origin.files, (origin.dialect, field, self.styles[field], replace(self._options, fields=None))
+        )
+
+    def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
+        columns = self.inner.fetch(positions, self._default if fields is None else fields, pool)
+        for name, column in columns.items():
+            if isinstance(column, list) and Picture in set(map(type, column)):
+                self._dress(column, self.styles.get(name) or self._style(name))
+        return columns
+
+    def _dress(self, column: list[object], style: Style) -> None:
+        for at, value in enumerate(column):
+            if isinstance(value, Picture):
+                value.style = style
+                if self._options.mode == "encoded":
+                    column[at] = value.data if isinstance(value.data, bytes) else file_of(value)
+
+    def identity(self) -> object:
+        return Source.identity(self)
+
+    def crowded(self) -> dict[str, int]:
+        return {name: count for name, count in self.inner.crowded().items() if name in self.schema}
+
+    def shares_reads(self) -> bool:
+        return Source.shares_reads(self)
+
+    def tiles(self, field: str, pool: Pool) -> Iterator[Tile] | None:
+        return self.inner.tiles(field, pool)
+
+    def column(self, field: str, pool: Pool) -> Column:
+        """Numbers are kept in the cache, as they may take a pass over the whole file."""
+        if self.schema[field].kind != "number":
+            return super().column(field, pool)
+        ragged: list[Column] = []
+
+        def build() -> dict[str, Array]:
+            ragged.append(column := Source.column(self, field, pool))
+            return {"column": column} if isinstance(column, np.ndarray) else {}
+
+        kept = self.entry("column", field).arrays(build)
+        return kept["column"] if kept else ragged[0] if ragged else super().column(field, pool)
+
+
+def _chosen(source: Source, origin: Origin, names: tuple[str, ...], option: str) -> list[str]:
+    """A name stands for a field, or for all fields in a group of that name."""
+    chosen = []
+    for name in names:
+        found = [field for field in source.schema if name in (field, source.group) or field.startswith(f"{name}/")]
+        if not found and source.schema:
+            raise UsageError(f"{origin.files[0].name} has no field {name!r} (in {option}=), only {list(source.schema)}")
+        chosen += found or [name]
+    return chosen

@@ -1,0 +1,1 @@
+"""Bytes at a place: local and remote files, durable writes, and the cache folder."""

@@ -1,0 +1,1 @@
+"""Writing datasets so that they appear whole or not at all."""

@@ -1,0 +1,219 @@
+"""HDF5 and MATLAB v7.3 output.
+
+An HDF5 file does not survive a crash, so samples are spooled to the side file, which resumes, and copied at the end.
+By then the shapes are known too.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import h5py
+import numpy as np
+
+from anyrec.codecs import cells
+from anyrec.containers.ledger import MATLAB_HOME, RESERVED, dump_manifest, load_block
+from anyrec.containers.variables import MATLAB_DTYPES
+from anyrec.errors import DataError
+from anyrec.keys import bounds_of
+from anyrec.schema import Array, Kind, Shape
+from anyrec.storage.local import LocalFile
+from anyrec.writing.sinks import Entry, Sink, Store
+
+MAT_HEADER = b"MATLAB 7.3 MAT-file, Platform: anyrec, HDF5 schema 1.00 .".ljust(116) + bytes(8) + b"\0\2IM"
+MATLAB_CLASSES = {dtype: name for name, dtype in MATLAB_DTYPES.items()} | {
+    "complex64": "single",
+    "complex128": "double",
+}
+LARGEST_CHUNK = 1 << 31
+
+
+class Hdf5Sink(Sink):
+    home: ClassVar[str] = RESERVED
+    user_block: ClassVar[int] = 0
+
+    def side_path(self) -> Path:
+        return self.work / "spool"
+
+    def held(self, kinds: Mapping[str, Kind]) -> list[str]:
+        return []
+
+    def prepare(self, entry: Entry, held: Sequence[str]) -> Store:
+        for name, cell in entry.cells.items():
+            if len(cell.data) >= LARGEST_CHUNK:
+                raise DataError(f"the field {name!r} has {len(cell.data)} bytes, and an HDF5 chunk holds under 2 GiB")
+            self.check(name, cell.value)
+        return dict
+
+    def check(self, name: str, value: Any) -> None:
+        if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
+            raise DataError(f"the text in {name!r} has a NUL or a lone surrogate, which HDF5's strings cannot hold")
+
+    def variable_names(self, names: Sequence[str]) -> list[str]:
+        def is_usable(name: str) -> bool:
+            return not (
+                {"", ".", RESERVED} & set(name.split("/")) or any(other.startswith(f"{name}/") for other in names)
+            )
+
+        return _distinct([name if is_usable(name) else "x" + name.replace("/", "_") for name in names])
+
+    def finish(self, manifest: dict[str, Any]) -> None:
+        self.journal.sync_logs()
+        spool, count = LocalFile(self.side.path), manifest["count"]
+        names = self.variable_names([field["name"] for field in manifest["fields"]])
+        fields = [
+            field | {"variable": name, "held": True} for field, name in zip(manifest["fields"], names, strict=True)
+        ]
+        # Through a Python file, a full disk is an ordinary OSError.
+        with self.path.open("w+b") as stream:
+            with h5py.File(stream, "w", userblock_size=self.user_block, libver="earliest", rdcc_nbytes=0) as root:
+                variables = [self.create(root, field, count) for field in fields]
+                self._copy_ledger(root, spool, manifest | {"fields": fields})
+                start = 0
+                for offset, size, checksum in manifest["blocks"]:
+                    table = load_block(spool.read(offset, size), checksum)
+                    for number, (field, variable) in enumerate(zip(fields, variables, strict=True)):
+                        self.fill(variable, field, start, _values(spool, table, number, field))
+                    start += len(table["sound"])
+            stream.seek(0)
+            stream.write(MAT_HEADER[: self.user_block])
+        spool.close()
+
+    def _copy_ledger(self, root: h5py.File, spool: LocalFile, manifest: dict[str, Any]) -> None:
+        bounds = bounds_of([size for _, size, _ in manifest["blocks"]]).tolist()
+        places = [
+            [start, size, checksum] for start, (_, size, checksum) in zip(bounds, manifest["blocks"], strict=False)
+        ]
+        root[f"{self.home}/manifest"] = np.frombuffer(dump_manifest(manifest | {"blocks": places}), np.uint8)
+        rows = root.create_dataset(f"{self.home}/rows", (bounds[-1],), "u1")
+        for start, (offset, size, _) in zip(bounds, manifest["blocks"], strict=False):
+            rows[start : start + size] = np.frombuffer(spool.read(offset, size), np.uint8)
+
+    def create(self, root: h5py.File, field: dict[str, Any], count: int) -> h5py.Dataset:
+        if _is_regular(field):
+            shape = tuple(field["shape"] or ())
+            return root.create_dataset(
+                field["variable"], (count, *shape), field["dtype"], chunks=(1, *shape) if shape else None
+            )
+        return root.create_dataset(
+            field["variable"], (count,), h5py.string_dtype() if field["kind"] == "text" else h5py.vlen_dtype("u1")
+        )
+
+    def fill(self, variable: h5py.Dataset, field: dict[str, Any], start: int, values: Any) -> None:
+        if not _is_regular(field):
+            items = (cell if field["kind"] == "text" else np.frombuffer(cell, np.uint8) for cell in values)
+            variable.write_direct(
+                np.fromiter(items, variable.dtype, len(values)), dest_sel=np.s_[start : start + len(values)]
+            )
+        elif field["kind"] == "number":
+            variable[start : start + len(values)] = values
+        else:
+            for at, cell in enumerate(values, start):
+                variable.id.write_direct_chunk((at, *[0] * len(field["shape"])), cells.decode("array", cell).tobytes())
+
+
+class MatSink(Hdf5Sink):
+    """MATLAB sees the samples on the first axis, and what differs in size as an N-by-1 cell."""
+
+    home = MATLAB_HOME
+    user_block = 512
+
+    def check(self, name: str, value: Any) -> None:
+        if (
+            isinstance(value, np.ndarray | np.number)
+            and value.dtype.kind in "fc"
+            and value.dtype.name not in MATLAB_CLASSES
+        ):
+            raise DataError(
+                f"MATLAB has no class for the {value.dtype} of {name!r}; write HDF5, or leave it out with --fields"
+            )
+
+    def variable_names(self, names: Sequence[str]) -> list[str]:
+        return _distinct(
+            [re.sub(r"^(?![A-Za-z])", "x", re.sub(r"\W", "_", name, flags=re.ASCII))[:60] for name in names]
+        )
+
+    def create(self, root: h5py.File, field: dict[str, Any], count: int) -> h5py.Dataset:
+        if not _is_regular(field):
+            field["natural"] = field["kind"] == "array" and field["rank"] is not None
+            return _classed(root.create_dataset(field["variable"], (1, count), h5py.ref_dtype), "cell")
+        shape = _matlab_shape((count, *(field["shape"] or ())))[::-1]
+        chunks = (*shape[:-1], 1) if field["kind"] == "array" else None
+        stored = _as_matlab(np.empty(0, field["dtype"])).dtype
+        return _classed(
+            root.create_dataset(field["variable"], shape, stored, chunks=chunks), MATLAB_CLASSES[field["dtype"]]
+        )
+
+    def fill(self, variable: h5py.Dataset, field: dict[str, Any], start: int, values: Any) -> None:
+        if not _is_regular(field):
+            home = variable.file["#refs#"]
+            references = [
+                _element(home, f"{field['variable']}_{at}", field, cell) for at, cell in enumerate(values, start)
+            ]
+            variable[0, start : start + len(values)] = np.array(references, h5py.ref_dtype)
+        elif field["kind"] == "number":
+            variable[0, start : start + len(values)] = _as_matlab(values.astype(field["dtype"]))
+        else:
+            for at, cell in enumerate(values, start):
+                variable.id.write_direct_chunk(
+                    (*[0] * (variable.ndim - 1), at), cells.decode("array", cell).tobytes("F")
+                )
+
+
+def _is_regular(field: Mapping[str, Any]) -> bool:
+    return bool(
+        field["kind"] == "number"
+        or (field["kind"] == "array" and field["dtype"] and field["shape"] and all(field["shape"]))
+    )
+
+
+def _values(spool: LocalFile, table: Mapping[str, Array], number: int, field: Mapping[str, Any]) -> Any:
+    if field["kind"] == "number":
+        return table[f"value{number}"]
+    return spool.read_many(table[f"offset{number}"].tolist(), table[f"size{number}"].tolist())
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    def numbered(name: str) -> Iterator[str]:
+        yield name
+        yield from (f"{name}_{number}" for number in range(2, len(names) + 2))
+
+    taken: list[str] = []
+    for name in names:
+        taken.append(next(candidate for candidate in numbered(name) if candidate not in taken))
+    return taken
+
+
+def _matlab_shape(shape: Shape) -> Shape:
+    return (*shape, 1) if len(shape) < 2 else shape
+
+
+def _as_matlab(array: Array) -> Array:
+    if array.dtype.kind == "c":
+        part = np.finfo(array.dtype).dtype
+        return np.ascontiguousarray(array).view([("real", part), ("imag", part)])
+    return array.view(np.uint8) if array.dtype == bool else array
+
+
+def _classed(node: h5py.Dataset, matlab_class: str) -> h5py.Dataset:
+    node.attrs["MATLAB_class"] = np.bytes_(matlab_class)
+    if matlab_class in ("logical", "char"):
+        node.attrs["MATLAB_int_decode"] = np.int32(1 if matlab_class == "logical" else 2)
+    return node
+
+
+def _element(home: h5py.Group, name: str, field: Mapping[str, Any], cell: bytes) -> h5py.Reference:
+    if field["kind"] == "text":
+        array, matlab_class = (
+            np.frombuffer(cells.decode("text", cell).encode("utf-16-le", "surrogatepass"), "<u2")[None],
+            "char",
+        )
+    else:
+        array = cells.decode("array", cell) if field["natural"] else np.frombuffer(cell, np.uint8)
+        array, matlab_class = array.reshape(_matlab_shape(array.shape)), MATLAB_CLASSES[array.dtype.name]
+    if array.size:
+        return _classed(home.create_dataset(name, data=_as_matlab(array.T)), matlab_class).ref
+    node = _classed(home.create_dataset(name, data=np.array(array.shape, "<u8")), matlab_class)
+    node.attrs["MATLAB_empty"] = np.uint8(1)
+    return node.ref

@@ -1,0 +1,116 @@
+"""The hidden folder beside a destination in which it is built, and the move into place."""
+
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from anyrec.errors import ExistsError, StorageError
+from anyrec.storage.durable import locked, replacing, sync
+
+LMDB_FILES = {"data.mdb", "lock.mdb", "data.mdb.anyrec", "meta_info.txt", "meta_info.pkl"}
+
+
+class Staging:
+    """`out` holds the files under their final names, and `work` all else. One process at a time has it."""
+
+    def __init__(self, destination: Path) -> None:
+        self.destination = destination
+        self.folder = destination.with_name(f".{destination.name}.anyrec-tmp")
+        self.out, self.work = self.folder / "out", self.folder / "work"
+        self._ready, self._lock = self.folder / "ready", ExitStack()
+
+    def acquire(self, *, wait: bool = False) -> str | None:
+        """Take the lock. If a killed writer was moving its result into place, finish that and name its job."""
+        try:
+            self._lock.enter_context(locked(self.folder / "lock", wait=wait))
+        except BlockingIOError:
+            raise StorageError(f"another process is writing {self.destination}; wait for it to end") from None
+        if self._ready.exists():
+            return self._move_into_place()
+        return json.loads(done.read_bytes())["job"] if (done := self.folder / "done").exists() else None
+
+    def check_free(self, names: Sequence[str], *, overwrite: bool) -> None:
+        for path in (self.destination.with_name(name) for name in reversed(names)):
+            if os.path.lexists(path) and not overwrite:
+                raise ExistsError(f"{path} exists; pass --overwrite (overwrite=True) to replace it")
+            if path.is_dir() and (strangers := self._strangers(path)):
+                raise ExistsError(
+                    f"{path} is a folder that holds {strangers[0]}, which is no part of a dataset; move it first"
+                )
+
+    def _strangers(self, folder: Path) -> list[str]:
+        def belongs(name: str) -> bool:
+            return name in LMDB_FILES or name.lstrip(".").startswith("part-")
+
+        return sorted(name for name in os.listdir(folder) if not belongs(name))
+
+    def reset(self) -> None:
+        self._clear()
+        self.out.mkdir()
+        self.work.mkdir()
+
+    def adopt(self, folder: Path) -> None:
+        """Take a folder of finished files as `out`."""
+        self._clear()
+        folder.rename(self.out)
+
+    def publish(self, names: Sequence[str], job: str | None, mains: Sequence[str] = ()) -> None:
+        """Move `names` from `out` into place. `mains` are those that make a dataset visible; by default the last."""
+        mains = list(mains or names[-1:])
+        sync(*self.out.rglob("*"), self.out)
+        with replacing(self._ready) as stream:
+            stream.write(
+                json.dumps({"sides": [n for n in names if n not in mains], "mains": mains, "job": job}).encode()
+            )
+        self._move_into_place()
+
+    def _move_into_place(self) -> str | None:
+        """Each step can be repeated after a crash. Unless one rename does it all, the old is set aside first."""
+        plan, parent = json.loads(self._ready.read_bytes()), self.destination.parent
+        moves = [(self.out / name, parent / name) for name in (*plan["sides"], *plan["mains"])]
+        if len(moves) == 1 and all(map(_holds_only_data, moves[0])):
+            moves = [(moves[0][0] / "data.mdb", moves[0][1] / "data.mdb")]
+        elif len(moves) > 1 or any(path.is_dir() for path in moves[0]):
+            (self.folder / "old").mkdir(exist_ok=True)
+            for name in plan["mains"]:
+                if (self.out / name).exists() and os.path.lexists(parent / name):
+                    (parent / name).rename(self.folder / "old" / name)
+            sync(parent)
+        for new, old in moves:
+            if new.exists():
+                new.replace(old)
+                sync(old.parent)
+        self._ready.rename(self.folder / "done")  # from here on the rest is only litter
+        self._clear()
+        job: str | None = plan["job"]
+        return job
+
+    def tidy(self) -> None:
+        """Remove what a writer left that was killed after its last rename."""
+        if self.folder.exists():
+            self.acquire()
+            self.release()
+
+    def _clear(self, *more: Path) -> None:
+        # The journal goes first, so that what a crash leaves is never taken for a draft.
+        litter = *self.folder.glob(".ready*"), self.folder / "done"
+        for path in (self.work / "journal", self.work, self.out, self.folder / "old", *more, *litter):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+
+    def release(self, *, keep: bool = False) -> None:
+        with self._lock:
+            if not keep and not self._ready.exists():
+                self._clear(*self.folder.glob("pieces-*"))
+                (self.folder / "lock").unlink()
+                with suppress(OSError):  # the next writer is here already
+                    self.folder.rmdir()
+
+
+def _holds_only_data(folder: Path) -> bool:
+    return folder.is_dir() and set(os.listdir(folder)) <= {"data.mdb", "lock.mdb"}
