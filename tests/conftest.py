@@ -1,0 +1,42 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import anyrec
+from tests.helpers import write_tree
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Each test has a cache folder of its own, and runs under no launcher."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("ANYREC_CACHE", str(folder))
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_", "PMI_", "WORLD_SIZE", "RANK"))]:
+        monkeypatch.delenv(name)
+    return folder
+
+
+@pytest.fixture
+def tree(tmp_path):
+    """Three class folders of small JPEGs and PNGs."""
+    return write_tree(tmp_path / "tree")
+
+
+@pytest.fixture
+def numbered(tmp_path):
+    """Makes a dataset whose sample i has the label i, and a picture."""
+    from tests.helpers import picture_file
+
+    def make(count, name="numbered.rec", size=(24, 32)):
+        with anyrec.Writer(tmp_path / name) as writer:
+            for at in range(count):
+                writer.write({"image": picture_file(at, "JPEG", size), "label": at}, key=f"{at}.jpg")
+        return anyrec.open(tmp_path / name)
+
+    return make

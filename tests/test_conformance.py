@@ -1,0 +1,98 @@
+"""What every dataset promises, whatever its format and dialect."""
+
+import pickle
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import anyrec
+from tests.helpers import FIXTURES, FORMATS, assert_same, cli, files_in
+
+PATHS = [
+    *FIXTURES.glob("lmdb/*/data.*"),
+    *(
+        path
+        for path in FIXTURES.glob("recordio/*/*.rec")
+        if path.parent.name not in ("empty", "scalar_label", "im2rec_shards")
+    ),
+    *FIXTURES.glob("recordio/*/*.bin"),
+    *FIXTURES.glob("mat/*/"),
+    *FIXTURES.glob("written/*/data*.[lrhm][me5a]*"),
+]
+PATHS = sorted(path for path in PATHS if path.suffix != ".anyrec")
+
+
+@pytest.fixture(params=[*PATHS, *FORMATS], ids=lambda path: str(path).removeprefix(f"{FIXTURES}/"))
+def path(request, tmp_path):
+    """A copy in a folder of its own."""
+    if request.param in FORMATS:
+        (tmp_path / "data").mkdir()
+        cli("pack", request.getfixturevalue("tree"), tmp_path / "data" / f"packed{request.param}")
+        return tmp_path / "data" / f"packed{request.param}"
+    if request.param.parent.name == "mat":
+        return shutil.copytree(request.param, tmp_path / "data" / "set")
+    return shutil.copytree(request.param.parent, tmp_path / "data") / request.param.name
+
+
+def rows(batch):
+    return [dict(zip(batch, values)) for values in zip(*batch.values())]
+
+
+def assert_equal_values(batch, samples):
+    assert len(rows(batch)) == len(samples)
+    for row, sample in zip(rows(batch), samples):
+        for name, value in sample.items():
+            np.testing.assert_equal(row[name], value)
+
+
+def test_every_way_of_reading_gives_the_same_samples(path):
+    before = files_in(path.parent)
+    ds = anyrec.open(path)
+    count, samples = len(ds), list(ds)
+    assert count == len(samples) == len(ds.keys) > 0
+    assert set(ds.schema) == {name for sample in samples for name in sample}
+
+    assert_same(ds[-1], samples[-1])
+    for position in (count, -count - 1):
+        with pytest.raises(IndexError):
+            ds[position]
+    for key, sample in zip(ds.keys, samples):
+        assert_same(ds.by_key(key), sample)
+    with pytest.raises(KeyError, match="no such key"):
+        ds.by_key("no such key")
+
+    picks = [count - 1, 0, count - 1, count // 2]
+    assert_equal_values(ds.read(picks), [samples[at] for at in picks])
+    assert_same(ds.__getitems__(picks), [samples[at] for at in picks])
+    assert_same(list(ds.select(picks)), [samples[at] for at in picks])
+    for name in ds.schema:
+        assert_equal_values({name: ds.column(name)}, [{name: sample[name]} for sample in samples])
+        assert_same(anyrec.open(path, fields=[name])[0], {name: samples[0][name]})
+    assert_same(ds.as_tuple()[0], tuple(samples[0][name] for name in ds.schema))
+
+    seen = []
+    for batch in anyrec.Loader(ds, 3, shuffle=True, with_index=True):
+        seen += list(batch["index"])
+        assert_equal_values(batch, [samples[at] for at in batch["index"]])
+        assert all(column.flags.c_contiguous for column in batch.values() if isinstance(column, np.ndarray))
+    assert sorted(seen) == list(range(count))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert_same(list(threads.map(ds.__getitem__, list(range(count)) * 2)), samples * 2)
+    pickled = pickle.dumps(ds)
+    assert len(pickled) < 1000
+    assert_same(list(pickle.loads(pickled)), samples)
+    assert files_in(path.parent) == before
+
+
+def test_samples_belong_to_the_caller(path):
+    with anyrec.open(path) as ds:
+        first, kept = ds[0], pickle.dumps(ds[0])
+        for value in (*ds[0].values(), *ds.read([0]).values(), *map(ds.column, ds.schema)):
+            if isinstance(value, np.ndarray):
+                value[...] = 0
+        assert_same(ds[0], first)
+    del ds
+    assert_same(first, pickle.loads(kept))
