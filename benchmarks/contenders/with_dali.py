@@ -1,0 +1,29 @@
+"""DALI on the CPU, over RecordIO. For photos it decodes only the crop."""
+
+import os
+import sys
+
+from nvidia.dali import fn, pipeline_def
+from turns import BATCH, SIZE, listing, serve
+
+tree, records, *flags = sys.argv[1:]
+CORES = len(os.sched_getaffinity(0))
+STEPS = -(-len(listing(tree)) // BATCH)
+
+
+@pipeline_def(batch_size=BATCH, device_id=None)
+def pipeline():
+    files, labels = fn.readers.mxnet(path=records, index_path=records.replace(".rec", ".idx"), random_shuffle=True)
+    if "crop" not in flags:
+        return fn.decoders.image(files), labels
+    images = fn.decoders.image_random_crop(files, random_area=[0.08, 1], random_aspect_ratio=[3 / 4, 4 / 3])
+    return fn.resize(images, size=[SIZE, SIZE], antialias=False), labels
+
+
+def prepare(threads):
+    running = pipeline(num_threads=threads)
+    running.build()
+    return lambda: sum(len(running.run()[0].as_array()) for _ in range(STEPS))
+
+
+serve(prepare, [CORES, CORES + 1])

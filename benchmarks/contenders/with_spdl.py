@@ -1,0 +1,45 @@
+"""SPDL's threaded pipeline over LMDB and OpenCV, with one task for each batch or for each sample."""
+
+import os
+import random
+import sys
+
+import cv2
+import lmdb
+import numpy as np
+from spdl.pipeline import PipelineBuilder
+from turns import BATCH, decode_with_opencv, listing, serve
+
+tree, database, *flags = sys.argv[1:]
+cv2.setNumThreads(0)
+CORES = len(os.sched_getaffinity(0))
+items, env = listing(tree), lmdb.open(database, readonly=True, lock=False, readahead=False)
+
+
+def load(item):
+    with env.begin(buffers=True) as transaction:
+        return decode_with_opencv(transaction.get(item[0].encode()), "crop" in flags), item[1]
+
+
+def collate(samples):
+    images, labels = zip(*samples)
+    return np.stack(images), np.array(labels)
+
+
+def prepare(setting):
+    task, threads = setting
+
+    def turn():
+        builder = PipelineBuilder().add_source(random.sample(items, len(items)))
+        if task == "batch":
+            builder = builder.aggregate(BATCH).pipe(lambda batch: collate(map(load, batch)), concurrency=threads)
+        else:
+            builder = builder.pipe(load, concurrency=threads).aggregate(BATCH).pipe(collate)
+        pipeline = builder.add_sink(3).build(num_threads=threads)
+        with pipeline.auto_stop():
+            return sum(len(images) for images, _ in pipeline)
+
+    return turn
+
+
+serve(prepare, [("batch", CORES), ("batch", CORES + 1), ("sample", CORES + 1)])

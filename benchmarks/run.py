@@ -1,0 +1,139 @@
+"""Measures anyrec beside its peers. docs/speed.md has the method and the figures."""
+
+import argparse
+import json
+import statistics
+import struct
+import sys
+from pathlib import Path
+
+from harness import WORK, anyrec_command, dloc, made, packed, pictures, process_turn, python_of, race, ratio, remove, sh
+
+MAGIC = 0xCED7230A
+
+
+def im2rec(workload):
+    """The pictures as MXNet's own packer stores them, unchanged."""
+
+    def make(path):
+        tool = [python_of("mxnet"), "-m", "mxnet.tools.im2rec", path.with_suffix(""), pictures(workload)]
+        sh(*tool, "--list", "--recursive")
+        sh(*tool, "--pass-through")
+
+    return made(f"im2rec_{workload}.rec", make)
+
+
+def loaders(workload, args):
+    tree, lmdb, flags = pictures(workload), packed(workload, ".lmdb"), ["crop"] * (workload == "photos")
+    peers = {
+        "usual way": ("usual", "usual_way", tree, lmdb, *flags),
+        "FFCV": ("ffcv", "with_ffcv", tree, *flags),
+        "DALI": ("dali", "with_dali", tree, im2rec(workload), *flags),
+        "SPDL": ("spdl", "with_spdl", tree, lmdb, *flags),
+        "Grain": ("grain", "with_grain", tree, *flags),
+    }
+    ours = {
+        "anyrec, im2rec's .rec": ("anyrec", "with_anyrec", im2rec(workload), *flags),
+        "anyrec, .rec": ("anyrec", "with_anyrec", packed(workload, ".rec"), *flags),
+        "anyrec, LMDB": ("anyrec", "with_anyrec", lmdb, *flags),
+        "anyrec, LMDB, no kernel": ("anyrec", "with_anyrec", lmdb, "python", *flags),
+    }
+    if workload == "faces" and not args.usual_only:
+        ours["anyrec, cache=True"] = ("anyrec", "with_anyrec", lmdb, "cache")
+    peers = {"usual way": peers["usual way"]} if args.usual_only else peers
+    results = race(ours | peers | {"decode limit": ("anyrec", "decode_limit", tree)}, args.turns)
+    return summary(results, [(one, other) for one in ours for other in (*peers, "decode limit")])
+
+
+def cold(args):
+    files = {".rec": packed("faces", ".rec"), "LMDB": packed("faces", ".lmdb")}
+    # Its turns empty the page cache, so each warm contender reads a file of its own.
+    copies = {
+        name: made(f"copy{path.suffix}", lambda new, old=path: sh(*anyrec_command("convert", old, new)))
+        for name, path in files.items()
+    }
+    contenders = {f"{name}, cold": ("anyrec", "with_anyrec", path, "cold") for name, path in copies.items()}
+    contenders |= {f"{name}, warm": ("anyrec", "with_anyrec", path) for name, path in files.items()}
+    return summary(race(contenders, args.turns), [(f"{name}, cold", f"{name}, warm") for name in files])
+
+
+def arrays(layout, args):
+    path = dloc(layout)
+    contenders = {
+        "anyrec": ("anyrec", "with_anyrec", path, "batch=32"),
+        "anyrec, cache=True": ("anyrec", "with_anyrec", path, "batch=32", "cache"),
+    }
+    if args.usual_only:
+        del contenders["anyrec, cache=True"]
+    pairs = [(name, "original") for name in contenders]
+    contenders["original"] = ("usual", "original_dloc", args.originals, path, 128 if layout == "matlab" else 16)
+    return summary(race(contenders, args.turns), pairs)
+
+
+def small_records(count):
+    def make(path):
+        record = struct.pack("<II", MAGIC, 200) + bytes(range(200))
+        with path.open("wb") as stream:
+            for _ in range(count // 100_000):
+                stream.write(record * 100_000)
+
+    return made(f"small_{count}.rec", make)
+
+
+def index(args):
+    path, outputs = small_records(10**6), [WORK / "ours.idx", WORK / "theirs.idx"]
+    contenders = {
+        "anyrec": process_turn(10**6, *anyrec_command("index", path, outputs[0]), before=lambda: remove(outputs[0])),
+        "rec2idx": process_turn(10**6, python_of("mxnet"), "-B", args.originals / "rec2idx.py", path, outputs[1]),
+    }
+    results = race(contenders, args.turns)
+    if outputs[0].read_bytes() != outputs[1].read_bytes():
+        sys.exit("the indexes differ")
+    return summary(results, [("anyrec", "rec2idx")])
+
+
+def summary(results, pairs):
+    return {
+        "rates": {name: round(statistics.median(turn["rate"] for turn in turns), 1) for name, turns in results.items()},
+        "ratios": {f"{one} / {other}": round(ratio(results, one, other), 2) for one, other in pairs},
+        "settings": {name: turns[-1]["setting"] for name, turns in results.items() if turns[-1].get("setting")},
+        "peak_mb": {
+            name: round(turns[-1]["peak_mb"])
+            for name, turns in results.items()
+            if name.startswith("anyrec") and "peak_mb" in turns[-1]
+        },
+    }
+
+
+WORKS = {
+    "faces": lambda args: loaders("faces", args),
+    "photos": lambda args: loaders("photos", args),
+    "cold": cold,
+    "dloc-matlab": lambda args: arrays("matlab", args),
+    "dloc-auto": lambda args: arrays("auto", args),
+    "index": index,
+}
+NEED_ORIGINALS = {"dloc-matlab", "dloc-auto", "index", "pack"}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("works", nargs="*", default=list(WORKS), help=f"any of {', '.join(WORKS)}; by default all")
+    parser.add_argument(
+        "--originals", type=Path, help="a folder with rec2idx.py, dloc_data_loader.py and package_segm_lmdb.py"
+    )
+    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--usual-only", action="store_true", help="leave out the peers that take long to install")
+    args = parser.parse_args()
+    for work in args.works:
+        if work in NEED_ORIGINALS and not args.originals:
+            print(f"{work}: left out, as it needs --originals", file=sys.stderr)
+            continue
+        print(work, file=sys.stderr)
+        result = json.dumps(WORKS[work](args), indent=1)
+        (WORK / f"{work}.json").write_text(result)
+        print(result)
+
+
+if __name__ == "__main__":
+    main()
