@@ -21,7 +21,7 @@ from anyrec.sources.joins import Joined, Zipped
 from anyrec.sources.opened import Opened
 from anyrec.sources.views import Selected
 from anyrec.storage.file import File
-from anyrec.storage.places import Location, data_files
+from anyrec.storage.places import Location, data_files, one_file
 from anyrec.threads import Pool
 
 
@@ -43,7 +43,7 @@ def open(
         raise UsageError(f"mode is one of {MODES}, not {mode!r}")
     if fields is not None and not fields:
         raise UsageError("fields is empty; name at least one, or leave it out")
-    listed = data_files(index)[0][0].location if index else None
+    listed = one_file(index).location if index else None
     options = Options(_names(fields) or None, mode, _names(masks), exif, sample_axis, _names(allow), listed, checksums)
     return Dataset(open_source(source, options, dialect))
 
@@ -66,7 +66,7 @@ def open_source(
 
 
 def _open_file(file: File, options: Options, wanted: str | Dialect | None) -> Opened:
-    container = container_of(file, data_files(options.index)[0][0] if options.index else None)
+    container = container_of(file, one_file(options.index) if options.index else None)
     ledger = (
         None if wanted == "raw" or options.index or not isinstance(wanted, str | None) else own.ledger_of(container)
     )
@@ -126,10 +126,8 @@ def _reopen(recipe: _Recipe, fingerprint: str) -> Source:
 
 def arrays(path: Location) -> Variables:
     """A MATLAB or HDF5 file's variables by name, each read when it is indexed."""
-    with accessing(path):
-        files, _ = data_files(path)
-    if len(files) != 1 or not isinstance(container := container_of(files[0]), Variables):
-        raise FormatError(f"{files[0].name} is not the one MATLAB or HDF5 file that arrays() takes; try anyrec.open()")
+    if not isinstance(container := container_of(one_file(path)), Variables):
+        raise FormatError(f"{container.file.name} is {container.format}, not MATLAB or HDF5; anyrec.open() reads it")
     len(container)  # so that a damaged file fails here
     return container
 

@@ -77,11 +77,13 @@ class RecordIO(Records):
             if magic == MAGIC and extent <= FIRST_READ and 0 <= extent - HEAD.size - length < 4 and not extent % 4:
                 records.append(stretch[HEAD.size : HEAD.size + length])
             else:
-                records.append(self._read_with_care(int(rows[len(records)]), stretch))
+                records.append(self.read_to_end(int(rows[len(records)]), stretch)[0])
         return records
 
-    def _read_with_care(self, row: int, stretch: bytes) -> bytes:
+    def read_to_end(self, row: int, stretch: bytes | None = None) -> tuple[bytes, int]:
+        """Any record, split ones too, and the offset where it ends."""
         offset, extent = int(self.offsets[row]), int(self.extents[row])
+        stretch = stretch or self.file.read(offset, min(extent, FIRST_READ))
         try:
             record, end = read_record(self.file, offset, stretch)
             if end > offset + extent or (end < offset + extent and self.file.peek(end, 4) != MAGIC_BYTES):
@@ -90,7 +92,7 @@ class RecordIO(Records):
             raise DataError(
                 f"{located(error, self.where(row))}. The file is damaged or its index is stale; run `anyrec verify`"
             ) from None
-        return record
+        return record, end
 
     def _build(self) -> dict[str, Array]:
         keys: Keys

@@ -98,11 +98,7 @@ class Transfer:
         )
         own = [piece for piece in pieces if only_shard in (None, piece.shard)]
         committed = True
-        if is_url(folder):
-            from anyrec.jobs.upload import write_remote
-
-            outcomes, committed = write_remote(self, folder, pieces, own, scheduler)
-        elif pieces == [Piece(name)]:
+        if pieces == [Piece(name)]:
             outcomes = [self.write(pieces[0], Path(self.destination), overwrite=self.overwrite)]
         else:
             with accessing(self.destination):

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from anyrec.errors import FormatError, NotFoundError, UsageError
+from anyrec.errors import FormatError, NotFoundError, UsageError, accessing
 from anyrec.storage.file import File
 from anyrec.storage.local import LocalFile
 
@@ -34,6 +34,14 @@ def data_files(location: Location) -> tuple[list[File], bool]:
     matches = choose_in_glob(path, glob.glob(path, recursive=True))
     files = {file.name: file for match in matches for file in data_files(match)[0]}
     return list(files.values()), False
+
+
+def one_file(location: Location) -> File:
+    with accessing(location):
+        files = data_files(location)[0]
+    if len(files) > 1:
+        raise UsageError(f"{files[0].name} is one of {len(files)} files there, and this takes one; name it")
+    return files[0]
 
 
 def choose_in_glob(pattern: str, matches: Sequence[str]) -> list[str]:

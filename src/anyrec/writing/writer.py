@@ -28,7 +28,7 @@ log = logging.getLogger("anyrec")
 
 
 def sink_for(name: str, dialect: str | None) -> type[Sink]:
-    suffix = os.path.splitext(name)[1].lower()
+    suffix = name[name.rfind(".") :].lower()
     sinks: list[type[Sink]]
     if suffix == ".lmdb":
         sinks = [OwnLmdbSink, foreign.SceneTextSink, foreign.FolderSink, foreign.BasicSrSink, foreign.CaffeSink]
@@ -62,6 +62,7 @@ class Writer:
         classes: Sequence[str] | None = None,
         masks: Sequence[str] = (),
         dialect: str | None = None,
+        format: str | None = None,
         job: str | None = None,
     ) -> None:
         if overwrite and append:
@@ -74,7 +75,8 @@ class Writer:
         )
         self.skipped: list[str] = []  # known once the writer has closed
         self.finished = False
-        self._sink, self._job, self._replace = sink_for(self.path.name, dialect), job, overwrite or append
+        self._suffixed = self.path.name if format is None else f".{format}"
+        self._sink, self._job, self._replace = sink_for(self._suffixed, dialect), job, overwrite or append
         self._staging, self._open, self._old_count = Staging(self.path), ExitStack(), 0
         self._draft: Draft | None = None
         with accessing(self.path):
@@ -100,7 +102,7 @@ class Writer:
             raise DataError(
                 f"{self.path} numbers its classes differently: {old.classes[:10]}, not {self.about.classes[:10]}"
             )
-        self._sink = sink_for(self.path.name, ledger.manifest["dialect"])
+        self._sink = sink_for(self._suffixed, ledger.manifest["dialect"])
         self.about.classes = max(self.about.classes or [], old.classes or [], key=len) or None
         self.about.kinds = stored_kinds(old)
         self.about.masks += tuple(name for name, field in old.schema.items() if field.mask)

@@ -1,0 +1,39 @@
+"""DLoc's `data_loader.py`."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+
+from anyrec.dialects.dloc import SPELLINGS
+from anyrec.opening import open as open_dataset
+from anyrec.storage.places import Location
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+def load_data(filename: Location) -> Tensors:
+    """All of a file: features without offset and with offset, [N,A,H,W], and the heatmaps, [N,H,W]."""
+    without, with_offset, heatmaps = map(
+        torch.from_numpy, open_dataset(filename, fields=list(SPELLINGS)).read(slice(None)).values()
+    )
+    return without, with_offset, heatmaps[:, 0]
+
+
+class LazyMultiHDF5Dataset(torch.utils.data.Dataset[Tensors]):
+    """Samples of (features without offset, features with offset, heatmap [1,H,W]) from several files."""
+
+    def __init__(self, file_paths: Sequence[Location]) -> None:
+        self.file_paths = file_paths
+        self._samples = open_dataset(file_paths, fields=list(SPELLINGS)).as_tuple()
+        self.cum_sizes = list(accumulate(origin.samples for origin in self._samples.source.origins))
+        self.total_len = len(self._samples)
+
+    def __len__(self) -> int:
+        return self.total_len
+
+    def __getitem__(self, index: int) -> Tensors:
+        return tuple(map(torch.from_numpy, self._samples[index]))
+
+    def __getitems__(self, indices: list[int]) -> list[Tensors]:
+        return [tuple(map(torch.from_numpy, sample)) for sample in self._samples.__getitems__(indices)]

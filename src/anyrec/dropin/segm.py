@@ -1,0 +1,97 @@
+"""The functions of `package_segm_lmdb.py`."""
+
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anyrec.codecs.picture import decode, encode
+from anyrec.codecs.picture_files import header, pixels
+from anyrec.containers.lmdb import Lmdb
+from anyrec.containers.sniff import container_of
+from anyrec.dialects.own import ledger_of
+from anyrec.errors import DataError, FormatError, UsageError, accessing, located
+from anyrec.opening import open as open_dataset
+from anyrec.progress import progress
+from anyrec.schema import Array, Picture, Style
+from anyrec.storage.places import Location, one_file
+from anyrec.threads import Pool
+from anyrec.writing.writer import Writer
+
+
+class Reader:
+    """Takes the place of a read transaction, and unlike one works in worker processes."""
+
+    def __init__(self, path: Location) -> None:
+        self.path = os.fspath(path)
+        if not isinstance(records := container_of(one_file(path)), Lmdb):
+            raise FormatError(f"{path} is {records.format}, not LMDB")
+        self.records = records
+        try:
+            self.pictures = open_dataset(path, mode="RGB")
+        except FormatError:  # a tie, and this reader's callers have that packer's databases
+            self.pictures = open_dataset(path, mode="RGB", dialect="segm")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self.path,)
+
+    def get(self, key: bytes, default: bytes | None = None) -> bytes | None:
+        found = self.records.get(key)
+        return default if found is None else found
+
+
+def fetch_lmdb_reader(db_path: Location) -> Reader:
+    return Reader(db_path)
+
+
+def read_lmdb_image(txn: Any, fname: str) -> Array | None:
+    """uint8 RGB, or None for a missing key."""
+    if isinstance(txn, Reader) and fname in txn.pictures.keys:
+        image: Array = next(iter(txn.pictures.by_key(fname).values()))
+        return image if image.ndim == 3 else np.dstack([image] * 3)
+    stored = txn.get(fname.encode()) if fname else None
+    return None if stored is None else decode(Picture(bytes(stored), True, Style("RGB", narrow=True)))
+
+
+def package_lmdb(
+    lmdb_name: Location, map_size: float, fnames: Sequence[Location], keys: Sequence[str], write_frequency: int = 5000
+) -> None:
+    """Stores PNGs with red and blue swapped, as the original reader needs. The size and frequency are unused."""
+    if len(fnames) != len(keys):
+        raise UsageError(f"there are {len(fnames)} files, but {len(keys)} keys")
+    with Writer(lmdb_name, format="lmdb", overwrite=_is_ours(lmdb_name)) as writer, Pool() as pool:
+        writer.about.marks = {"swapped": True, "mode": "RGB", "exif": False}
+        with progress("packing", len(keys)) as advance:
+            for key, file in zip(keys, pool.ahead(_swapped_png, fnames), strict=True):
+                writer.write({"image": file}, key)
+                advance(1)
+
+
+def _is_ours(path: Location) -> bool:
+    """A rerun replaces this packer's earlier output, and nothing else."""
+    if not Path(path, "data.mdb").exists():
+        return Path(path).is_dir()
+    reader = Reader(path)
+    ledger = ledger_of(reader.records)
+    is_swapped = ledger is not None and ledger.manifest["fields"][0].get("swapped", False)
+    return is_swapped or reader.pictures.dialect == "segm" or not len(reader.records)
+
+
+def _swapped_png(path: Location) -> bytes:
+    with accessing(path):
+        data = Path(path).read_bytes()
+    try:
+        if header(data).mode != "P":
+            return encode(decode(Picture(data, True, Style(exif=True))), "png")
+        pixels(data)  # which reports damage
+    except DataError as error:
+        raise located(error, os.fspath(path)) from None
+    from PIL import Image, ImageOps
+
+    image, stream = ImageOps.exif_transpose(Image.open(io.BytesIO(data))), io.BytesIO()
+    image.putpalette(np.array(image.getpalette(), np.uint8).reshape(-1, 3)[:, ::-1].tobytes())  # keeps the indices
+    image.save(stream, "PNG")
+    return stream.getvalue()

@@ -1,0 +1,99 @@
+"""Mutates sound inputs of one parser. Run as `python -m tests.fuzz TARGET ROUNDS`; only anyrec.Error may come out."""
+
+import logging
+import pickle
+import random
+import resource
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import anyrec
+from anyrec.codecs import arrow, protobuf, unpickle, values
+from tests.helpers import FIXTURES, read_lmdb
+
+SECONDS, BYTES = 10, 2 << 30  # for one input
+SPECIAL = [b"\0" * 4, b"\xff" * 4, b"\xff\xff\xff\x7f", b"\0\0\0\x80", b"\x0a\x23\xd7\xce", b"\t", b"\n", b"9" * 30]
+
+
+def mutated(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 6])):
+        at, other, size = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1), rng.choice([1, 4, 40])
+        match rng.randrange(7):
+            case 0:
+                del data[at : at + rng.choice([size, len(data)])]
+            case 1:
+                data[at:at] = data[other : other + size]
+            case 2:
+                data[at & ~3 : (at & ~3) + 4] = rng.choice(SPECIAL)
+            case 3:
+                data[at : at + 1] = bytes([rng.randrange(32)])
+            case _:
+                data[at : at + 1] = rng.randbytes(1)
+    return bytes(data)
+
+
+def records(*patterns):
+    paths = sorted(path for pattern in patterns for path in FIXTURES.glob(f"lmdb/{pattern}/data.*"))
+    return [value for path in paths for value in list(read_lmdb(path).values())[-3:]]
+
+
+def files(pattern):
+    return [path.read_bytes() for path in sorted(FIXTURES.glob(pattern))]
+
+
+def opener(folder, name, beside=None):
+    def read(data):
+        (folder / name).write_bytes(data)
+        list(anyrec.open(folder / (beside or name)))
+
+    return read
+
+
+def target(name, folder):
+    """The seeds, and what reads one."""
+    match name:
+        case "frames":
+            return files("recordio/[dmuvi]*/*[an].rec"), opener(folder, "a.rec")
+        case "index":
+            (folder / "a.rec").write_bytes((FIXTURES / "recordio/insightface_builder/train.rec").read_bytes())
+            return files("recordio/insightface_builder/*.idx"), opener(folder, "a.idx", "a.rec")
+        case "arrow":
+            return files("arrow/*.bin") + records("*arrow*"), arrow.loads
+        case "datum":
+            return records("caffe*"), protobuf.datum
+        case "sagemaker":
+            return [
+                b"\n\x1d\n\x06values\x12\x13\x12\x11\n\x08\0\0\xc0?\0\0\0@\x12\x02\0\3\x1a\x01\4"
+            ], protobuf.sagemaker_record
+        case "pickle":
+            mixed = [np.array([1, "a"], object), np.zeros(2, "i4,f4"), np.float32(1), {(1, 2): {3}}, bytearray(b"a")]
+            return records("*pickle*", "ocp*", "unimol") + [pickle.dumps(mixed, n) for n in (2, 5)], unpickle.loads
+        case "msgpack":
+            return records("*msgpack"), values.loads
+
+
+def main(name, rounds):
+    logging.disable()
+    with tempfile.TemporaryDirectory() as folder:
+        seeds, read = target(name, Path(folder))
+        resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
+        refused = 0
+        for seed in range(int(rounds)):
+            rng = random.Random(seed)
+            signal.alarm(SECONDS)
+            try:
+                read(mutated(rng.choice(seeds), rng))
+            except anyrec.Error as error:
+                refused += 1
+                if "MemoryError" in str(error):
+                    raise
+        print(refused)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
