@@ -9,7 +9,7 @@ import numpy as np
 
 from anyrec.containers.lmdb import Lmdb
 from anyrec.containers.records import Records
-from anyrec.containers.sniff import container_of
+from anyrec.containers.sniff import Container, container_of
 from anyrec.containers.variables import Variables
 from anyrec.dataset import Dataset
 from anyrec.dialects import own
@@ -20,7 +20,6 @@ from anyrec.sources.base import Origin, Source, View
 from anyrec.sources.joins import Joined, Zipped
 from anyrec.sources.opened import Opened
 from anyrec.sources.views import Selected
-from anyrec.storage.file import File
 from anyrec.storage.places import Location, data_files, one_file
 from anyrec.threads import Pool
 
@@ -58,18 +57,17 @@ def open_source(
     for location in locations:
         with accessing(location):
             files, _ = data_files(location)
-        parts += [_open_file(file, options, dialect) for file in files]
+        index = one_file(options.index) if options.index else None
+        parts += [open_container(container_of(file, index), options, dialect) for file in files]
     if options.index and len(parts) > 1:
         raise UsageError("index= belongs to one RecordIO file, but several were named")
     whole = parts[0] if len(parts) == 1 else Joined(parts)
     return _Reopening(whole, _Recipe([origin.files[0].location for origin in whole.origins], options, dialect))
 
 
-def _open_file(file: File, options: Options, wanted: str | Dialect | None) -> Opened:
-    container = container_of(file, one_file(options.index) if options.index else None)
-    ledger = (
-        None if wanted == "raw" or options.index or not isinstance(wanted, str | None) else own.ledger_of(container)
-    )
+def open_container(container: Container, options: Options, wanted: str | Dialect | None = None) -> Opened:
+    is_overruled = wanted == "raw" or options.index or not isinstance(wanted, str | None)
+    file, ledger = container.file, None if is_overruled else own.ledger_of(container)
     if ledger is not None and wanted in (None, own.Own.name, ledger.manifest["dialect"]):
         (name, source), reason = own.open_written(container, ledger, options), own.evidence_of(ledger).reason
     else:

@@ -16,7 +16,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (reading.info, writing.index, writing.pack, writing.convert, writing.extract, reading.verify):
+COMMANDS = reading.info, writing.index, writing.pack, writing.convert, writing.extract, reading.verify, writing.repair
+for command in COMMANDS:
     app.command()(with_groups(command))
 
 

@@ -58,11 +58,11 @@ def pack(
 ) -> None:
     """Pack a folder tree or a list of files into a dataset."""
     from anyrec.jobs.pack import Files
-    from anyrec.jobs.written import check_neighbours, classes_at, manifest_at
+    from anyrec.jobs.written import check_neighbours, classes_at, classes_to_extend
     from anyrec.storage.places import is_url
 
-    appended = manifest_at(absolute(destination)) if writing.append else None
-    known = classes_at(classes_from) if classes_from else tuple(appended["classes"] or ()) if appended else None
+    known = classes_to_extend(absolute(destination)) if writing.append else None
+    known = classes_at(classes_from) if classes_from else known
     files = Files(
         Path(absolute(str(source))),
         root and Path(absolute(str(root))),
@@ -154,3 +154,23 @@ def extract(
         f"extracted {report['samples']:,} samples into {folder}"
         + (f", listed in {report['table']}" if report["table"] else "")
     )
+
+
+def repair(
+    source: Annotated[str, Argument(metavar="SRC")],
+    destination: Annotated[Path, Argument(metavar="DEST", help="A new dataset of the same format.")],
+    reading: Reading,
+    keep_doubtful: Annotated[
+        bool, Option("--keep-doubtful", help="Also save records that nothing shows to be sound, or damaged.")
+    ] = False,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Save every sound record of a damaged file, and list what is lost."""
+    from anyrec.jobs.repair.run import repair as run
+
+    report = run(source, Path(absolute(str(destination))), reading.options(), keep_doubtful, overwrite)
+    if json:
+        return output.as_json(report)
+    output.say(*(f"lost {message}" for message in report["lost"]), *report["notes"])
+    output.say(f"saved {report['saved']:,} {report['unit']} to {report['dataset']}")

@@ -79,12 +79,8 @@ class Elsewhere(Variable):
     """A link to, or a virtual dataset over, other files."""
 
     def __init__(self, file: File, name: str) -> None:
-        self.file, self.name, self.kind, self.shape = (
-            file,
-            name,
-            "object",
-            (0,),
-        )  # a shape, so that it is never passed over
+        self.file, self.name, self.kind = file, name, "object"
+        self.shape = (0,)  # so that it is never passed over
         self.matlab_class = "link to other files (open those instead)"
 
     @property
@@ -130,6 +126,14 @@ class Hdf5Variable(Variable):
 
     def tiles(self, axis: int, dtype: np.dtype[Any], pool: Pool, *, reverse: bool = False) -> Iterator[Tile] | None:
         return self._layout(axis).tiles(self._axes(axis, reverse), dtype, pool) if self._direct else None
+
+    def do_without_chunk_list(self) -> None:
+        """Where the list of all chunks is damaged, HDF5's own look-up still finds many."""
+        try:
+            if self._direct:
+                self._layout(0)
+        except DataError:
+            self._direct = False
 
     def samples_per_chunk(self, axis: int) -> int:
         chunk = self._chunk or (self._layout(axis).chunk if self._direct else ())

@@ -24,10 +24,12 @@ SIDE_SUFFIX = ".anyrec"
 MATLAB_HOME = f"#refs#/{RESERVED}"  # MATLAB takes everything outside #refs# for a variable
 FOOTER = struct.Struct("<Q8s")  # of a side file: the manifest's length, and a signature
 SIGNATURE = b"anyrec\r\n"
+NO_KEY = -(2**63)  # of a damaged row
 
 
-def block_key(number: int) -> bytes:
-    return f"{RESERVED}/rows/{number:08d}".encode()
+def block_key(first: int) -> bytes:
+    """`first` is the position of the block's first sample."""
+    return f"{RESERVED}/rows/{first:012d}".encode()
 
 
 def cell_key(field_number: int, position: int) -> bytes:
@@ -60,7 +62,8 @@ def _row_checks(rows: Array, keys: Sequence[bytes]) -> list[int]:
     return [crc32(data[at * size + 4 : (at + 1) * size] + key) for at, key in enumerate(keys)]
 
 
-def load_block(block: bytes, checksum: int) -> dict[str, Array]:
+def load_block(block: bytes, checksum: int | None) -> dict[str, Array]:
+    """Without the block's checksum, each row is judged by its own."""
     stream = io.BytesIO(block)
     rows = np.load(stream, allow_pickle=False)
     text, sound = stream.read(), np.ones(len(rows), bool)
@@ -70,7 +73,7 @@ def load_block(block: bytes, checksum: int) -> dict[str, Array]:
             for start, size in zip(rows["key_start"].tolist(), rows["key_size"].tolist(), strict=True)
         ]
         sound = rows["check"] == _row_checks(rows, keys)
-        if sound.all():
+        if sound.all() and checksum is not None:
             raise ValueError("the description of its rows is altered")
     sizes = rows["key_size"].astype(np.int64) * sound
     blob = gather(np.frombuffer(text, np.uint8), rows["key_start"].astype(np.int64), sizes)
@@ -81,7 +84,7 @@ def load_block(block: bytes, checksum: int) -> dict[str, Array]:
 class Ledger:
     file: File  # that holds it
     manifest: dict[str, Any]
-    read_block: Callable[[int, int, int], bytes]  # by number, offset and size
+    read_block: Callable[[int, int, int], bytes]  # by first position, offset and size
 
     @classmethod
     def parse(cls, file: File, text: bytes, read_block: Callable[[int, int, int], bytes]) -> "Ledger":
@@ -128,15 +131,10 @@ class Ledger:
 
     def _join_blocks(self) -> dict[str, Array]:
         with parsing(f"{self.file.name}: anyrec's metadata"):
-            blocks = [
-                load_block(self.read_block(number, offset, size), checksum)
-                for number, (offset, size, checksum) in enumerate(self.manifest["blocks"])
-            ]
+            blocks = [load_block(self.read_block(*place), checksum) for *place, checksum in self.manifest["blocks"]]
             table = {name: np.concatenate([block.pop(name) for block in blocks]) for name in list(blocks[0])}
         table["bounds"] = bounds_of(table.pop("key_sizes"))
         if self.manifest["keys"] == "int":
             stored = ByteKeys(table.pop("blob"), table.pop("bounds")).stored()
-            table["keys"] = np.fromiter(
-                (int(key) if key else -(2**63) for key in stored), np.int64
-            )  # a damaged row has none
+            table["keys"] = np.fromiter((int(key or NO_KEY) for key in stored), np.int64)
         return table

@@ -1,13 +1,21 @@
 """An LMDB database as a table of keys and of the places of their values."""
 
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
 import numpy as np
 
 from anyrec.containers.lmdb_pages import SUB_DATABASE, Leaves, Pages, damage, newest_meta
 from anyrec.containers.records import Records
+from anyrec.errors import parsing
 from anyrec.keys import ByteKeys, bounds_of
 from anyrec.schema import Array
 from anyrec.storage.derived import Entry
 from anyrec.storage.file import File
+
+REPAIR_NOTE = "repaired.json"
 
 
 class Lmdb(Records):
@@ -19,6 +27,20 @@ class Lmdb(Records):
         self.offsets, self.sizes = table["offsets"], table["sizes"]
         self._keys = ByteKeys(table["blob"], table["bounds"], Entry("keys", [file]))
         self.sub_databases = [self._keys[row] for row in table["sub_databases"].tolist()]
+
+    @cached_property
+    def _note(self) -> File | None:
+        return self.file.beside(REPAIR_NOTE) if self.file.basename == "data.mdb" else None
+
+    @property
+    def files(self) -> list[File]:
+        return [self.file, self._note] if self._note else [self.file]
+
+    @cached_property
+    def repaired(self) -> Mapping[str, Any] | None:
+        """What `anyrec repair` noted. The metadata of such a database still names the records that were lost."""
+        with parsing(f"{self.file.name}: {REPAIR_NOTE}"):
+            return dict(json.loads(self._note.read())) if self._note else None
 
     @property
     def keys(self) -> ByteKeys:

@@ -7,8 +7,8 @@ import numpy as np
 from anyrec.codecs.values import from_ase
 from anyrec.containers.lmdb import Lmdb
 from anyrec.dialects.base import Dialect, Evidence, Strength
-from anyrec.dialects.lmdb_order import rows_named
-from anyrec.errors import DataError, parsing
+from anyrec.dialects.lmdb_order import check_count, rows_named
+from anyrec.errors import parsing
 from anyrec.schema import Array, Options
 from anyrec.sources.base import Source
 from anyrec.sources.records import RecordSource
@@ -25,8 +25,7 @@ def _rows(db: Lmdb) -> Array:
     with parsing(f"{db.file.name}: nextid or deleted_ids"):
         deleted = set(from_ase(listed)) if (listed := db.get("deleted_ids")) else set()
         numbers = range(1, from_ase(db.get("nextid") or b""))
-    if len(numbers) > len(db) + len(deleted):
-        raise DataError(f"{db.file.name} claims {len(numbers)} rows, but has {len(db)} records; it is incomplete")
+    check_count(db, len(numbers) - len(deleted), len(db), "nextid")
     return rows_named(db, (b"%d" % number for number in numbers if number not in deleted), "nextid")
 
 

@@ -67,9 +67,10 @@ def _edvr_table(db: Lmdb, side: File) -> Array:
         shapes = np.array([unpickle.as_text(size).split("_") for size in sizes], np.int64)
         keys = list(map(as_bytes, sorted(about["keys"]) if isinstance(about["keys"], set) else about["keys"]))
         # Vimeo-90K's list names clips, and the records are their frames.
-        rows = (
-            np.arange(len(db)) if keys[0] + b"_1" in db and keys[0] not in db else rows_named(db, keys, side.basename)
-        )
+        is_of_clips = keys[0] + b"_1" in db and keys[0] not in db
+        rows = np.arange(len(db)) if is_of_clips else rows_named(db, keys, side.basename)
+        if len(shapes) > len(rows):
+            shapes = shapes[db.keys.rows_of(keys) >= 0]
         return np.column_stack([rows, np.broadcast_to(shapes, (len(rows), 3))])
 
 

@@ -1,6 +1,6 @@
 """The ways in which LMDB dialects say which records are samples, and in what order."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from anyrec.containers.lmdb import Lmdb
 from anyrec.errors import DataError, located
 from anyrec.keys import as_bytes
 from anyrec.schema import Array
-from anyrec.storage.file import File
 
 METADATA_KEYS = ("__keys__", "__len__", "length", "num_examples", "num-samples", "num_samples", "metadata")
 FEW_OTHER_KEYS = 16
@@ -41,20 +40,32 @@ def ascii_count(db: Lmdb, key: str) -> int | None:
 def rows_named(db: Lmdb, keys: Iterable[bytes], listed_in: str) -> Array:
     wanted = list(keys)
     rows = db.keys.rows_of(wanted)
-    if (rows < 0).any():
+    if (rows < 0).any() and not db.repaired:
         raise DataError(
             f"{db.file.name} lacks {(rows < 0).sum()} of the records that {listed_in} names, first "
-            f"{wanted[rows.argmin()]!r}. "
-            "It is incomplete; dialect='raw' reads what is there"
+            f"{wanted[rows.argmin()]!r}. It is incomplete; `anyrec repair` saves what is there"
         )
-    return rows
+    present: Array = rows[rows >= 0]
+    return present
 
 
-def numbered_rows(db: Lmdb, pattern: bytes, numbers: range, *side_files: File) -> Array:
-    """The row of `pattern % n` for each number, or -1."""
-    if len(numbers) > len(db):
-        raise DataError(f"{db.file.name} claims {len(numbers)} samples, but has {len(db)} records; it is incomplete")
-    return db.remember(f"{pattern!r} {numbers}", lambda: db.keys.rows_of(pattern % n for n in numbers), *side_files)
+def check_count(db: Lmdb, claimed: int, present: int, claim: str) -> None:
+    if claimed > present + (db.repaired["most_lost"] if db.repaired else 0):
+        raise DataError(
+            f"{db.file.name} claims {claimed} samples in its {claim}, but has {present}. "
+            "It is incomplete; `anyrec repair` saves what is there"
+        )
+
+
+def numbered_rows(db: Lmdb, patterns: Sequence[bytes], numbers: range) -> Array:
+    """For each pattern and number the row of `pattern % n`, or -1."""
+
+    def build() -> Array:
+        rows = np.stack([db.keys.rows_of(pattern % n for n in numbers) for pattern in patterns])
+        return rows[:, (rows >= 0).all(axis=0)] if db.repaired else rows
+
+    check_count(db, len(numbers), len(db), "count")
+    return db.remember(f"{patterns!r} {numbers}", build)
 
 
 def sample_rows(db: Lmdb, *, names_are_metadata: bool = False) -> Array:
@@ -72,8 +83,8 @@ def sample_rows(db: Lmdb, *, names_are_metadata: bool = False) -> Array:
         if not others or (names_are_metadata and others <= FEW_OTHER_KEYS and 4 * others < len(rows)):
             rows = rows[numeric][np.argsort(numbers[numeric], kind="stable")]
         for key in ("__len__", "length", "num_examples"):
-            if isinstance(count := metadata(db, key), int | np.integer) and count > len(rows):
-                raise DataError(f"{db.file.name} has {len(rows)} samples, but its {key} says {count}; it is incomplete")
+            if isinstance(count := metadata(db, key), int | np.integer):
+                check_count(db, int(count), len(rows), key)
         return rows
 
     return db.remember(f"samples {names_are_metadata}", build)

@@ -24,7 +24,7 @@ from anyrec.threads import Pool
 def ledger_of(container: Any) -> Ledger | None:
     file = container.file
     if isinstance(container, Lmdb) and (text := container.get(RESERVED)):
-        return Ledger.parse(file, text, lambda number, *_: container.get(block_key(number)) or b"")
+        return Ledger.parse(file, text, lambda first, *_: container.get(block_key(first)) or b"")
     if isinstance(container, Lmdb) and block_key(0) in container:
         raise DataError(f"{file.name}: anyrec's record {RESERVED} is missing. `anyrec repair` saves what is sound")
     if container.format in ("lmdb", "recordio"):
@@ -34,7 +34,8 @@ def ledger_of(container: Any) -> Ledger | None:
 
         def read(name: str, part: slice) -> bytes:
             with container.opened() as root:
-                return bytes(root[f"{home}/{name}"][part].tobytes()) if home in root else b""
+                group = root.get(root.attrs.get(RESERVED, home))
+                return b"" if group is None else bytes(group[name][part].tobytes())
 
         if text := read("manifest", slice(None)):
             return Ledger.parse(file, text, lambda _, offset, size: read("rows", slice(offset, offset + size)))

@@ -1,16 +1,18 @@
 """Scene-text recognition sets: CRNN, PARSeq, PaddleOCR, MMOCR and TextZoom."""
 
 import json
+import re
 
 from anyrec.containers.lmdb import Lmdb
 from anyrec.dialects.base import Dialect, Evidence, Strength
 from anyrec.dialects.lmdb_order import ascii_count, numbered_rows
 from anyrec.errors import DataError
-from anyrec.schema import Field, Options, Picture
+from anyrec.schema import Field, Options, Picture, spread
 from anyrec.sources.base import Source
 from anyrec.sources.records import Part, PartsSource
 
 PICTURES = ("image", "image_hr", "image_lr")
+_KEY = re.compile(rb"(\w+)-\d{9}")
 
 
 def _text_in_json(label: bytes) -> str:
@@ -25,7 +27,8 @@ def _is_json(label: bytes) -> bool:
 
 
 def _present(db: Lmdb) -> list[str]:
-    return [name for name in (*PICTURES, "label") if any(f"{name}-{n:09d}" in db for n in (0, 1, 2))]
+    probed = {key[1] for row in spread(len(db), 16) if (key := _KEY.fullmatch(db.keys.at(row)))}
+    return [name for name in (*PICTURES, "label") if name.encode() in probed or f"{name}-000000001" in db]
 
 
 class SceneText(Dialect):
@@ -43,12 +46,14 @@ class SceneText(Dialect):
             raise DataError(f"{container.file.name} has no image-000000001 or label-000000001; try without dialect=")
         count = ascii_count(container, "num-samples")
         first = 0 if f"{names[0]}-000000000" in container else 1  # some copies of the writer count from 0
-        numbers = range(first, first + (len(container) // len(names) if count is None else count))
-        parts = {}
-        for name in names:
-            rows = numbered_rows(container, name.encode() + b"-%09d", numbers)
+        if count is None and container.repaired:
+            count = max(int(key[-9:]) for key in container.keys.stored() if _KEY.fullmatch(key)) + 1 - first
+        elif count is None:
+            count = len(container) // len(names)
+        parts, patterns = {}, [name.encode() + b"-%09d" for name in names]
+        for name, rows in zip(names, numbered_rows(container, patterns, range(first, first + count)), strict=True):
             if name == "label":
-                is_json = _is_json(container.get(f"label-{first:09d}") or b"")
+                is_json = any(map(_is_json, container.read(rows[rows >= 0][:1])))
                 parts["text"] = Part(Field("text"), rows, _text_in_json if is_json else bytes.decode)
             else:
                 parts[name] = Part(Field("picture"), rows, Picture)

@@ -42,13 +42,14 @@ class Segm(Dialect):
         """Without metadata only the packer's habits are left, which makes a tie with `images`."""
         rows = spread(len(db), 64)
         misnamed = any(db.keys.at(row).lower().endswith((b".jpg", b".jpeg")) for row in rows)
-        if (misnamed or (len(db) > 1 and len(db) % COMMIT_EVERY == 1)) and all(
-            map(_is_rgb_png, db.probe(rows).values())
-        ):
-            mark = "under .jpg keys" if misnamed else f"{len(db)} of them"
-            return Evidence(
-                Strength.LOOKS, f"only RGB PNGs, {mark}, as an interrupted packer leaves that swaps red and blue"
-            )
+        marks = {
+            "under .jpg keys": misnamed,
+            f"{len(db)} of them": len(db) > 1 and len(db) % COMMIT_EVERY == 1,
+            "whose metadata may be lost": db.repaired and db.repaired["may_lack_list"],
+        }
+        mark = next((mark for mark, found in marks.items() if found), None)
+        if mark and all(map(_is_rgb_png, db.probe(rows).values())):
+            return Evidence(Strength.LOOKS, f"only RGB PNGs, {mark}, as from a packer that swaps red and blue")
         return None
 
     def open(self, container: Lmdb, options: Options) -> Source:
@@ -76,13 +77,15 @@ def _rows(db: Lmdb) -> Array:
     def cut_of(path: bytes) -> int:
         return next((cut for cut in range(len(path)) if path[cut:] in db), len(path))
 
+    if db.repaired:
+        paths = [path for path in paths if cut_of(path) < len(path)] or paths
     prefix = paths[0][: cut_of(paths[0])]
     rows = db.keys.rows_of(path.removeprefix(prefix) for path in paths)
     for at in np.flatnonzero(rows < 0):
         rows[at] = max(db.keys.find(paths[at][cut_of(paths[at]) :]), default=-1)
         if rows[at] < 0 and len(records) < len(paths):
             raise DataError(
-                f"{db.file.name} has no record for {paths[at]!r} of its __keys__; dialect='raw' reads the rest"
+                f"{db.file.name} has no record for {paths[at]!r} of its __keys__; `anyrec repair` saves the rest"
             )
         if rows[at] < 0:
             return records  # the caller chose keys that the paths do not show

@@ -28,6 +28,6 @@ class StyleGan2(Dialect):
         if not sizes or (count := ascii_count(container, "length")) is None:
             raise DataError(f"{container.file.name} lacks a length or SIZE-INDEX keys; try without dialect=")
         names = ["image", *(f"image_{size}" for size in sizes[1:])]
-        rows = (numbered_rows(container, b"%d-%%05d" % size, range(count)) for size in sizes)
+        rows = numbered_rows(container, [b"%d-%%05d" % size for size in sizes], range(count))
         parts = {name: Part(Field("picture"), found, Picture) for name, found in zip(names, rows, strict=True)}
         return PartsSource(container, parts, mode="RGB")

@@ -133,7 +133,7 @@ class FileFeed(Feed):
         return len(self._rows)
 
     def plan(self) -> object:
-        return self._files, self._rows.digest
+        return dataclasses.replace(self._files, known_classes=None), self.classes, self._rows.digest
 
     def version(self, indices: Array) -> object:
         digest = xxhash.xxh3_128()

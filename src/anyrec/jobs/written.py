@@ -8,6 +8,7 @@ from anyrec.containers.sniff import container_of
 from anyrec.dialects.own import ledger_of
 from anyrec.errors import DataError, FormatError, NotFoundError, UsageError
 from anyrec.storage.places import data_files
+from anyrec.writing.staging import Staging
 
 SUFFIXES = (".lmdb", ".rec", ".h5", ".hdf5", ".mat")
 
@@ -19,6 +20,11 @@ def manifest_at(location: str) -> dict[str, Any] | None:
     except (DataError, NotFoundError, UsageError):
         return None
     return None if ledger is None else ledger.manifest
+
+
+def classes_to_extend(destination: str) -> tuple[str, ...]:
+    Staging(Path(destination)).settle()
+    return tuple((manifest_at(destination) or {}).get("classes") or ())
 
 
 def classes_at(location: str) -> tuple[str, ...]:

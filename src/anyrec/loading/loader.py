@@ -64,12 +64,8 @@ class Loader:
             raise UsageError(f"threads is at least 1, not {threads}")
         self.dataset, self.batch_size, self.threads = dataset, batch_size, threads
         self.skipped = 0  # bad samples whose place was filled, in the batches handed out so far
-        self._source, self._on_error, self._with_index, self._window_bytes = (
-            dataset.source,
-            on_error,
-            with_index,
-            window_bytes,
-        )
+        self._source, self._on_error = dataset.source, on_error
+        self._with_index, self._window_bytes = with_index, window_bytes
         self._ops = _listed(ops or {}, dataset)
         self.rank, self.world_size = place = ranks.resolve(rank, world_size)
         order = sampler_for(dataset, sampler, shuffle=shuffle)

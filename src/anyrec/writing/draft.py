@@ -115,8 +115,8 @@ class Draft:
                         f"size{number}": sizes,
                     }
             block = dump_block(self._keys, columns)
-            blocks = self._state.setdefault("blocks", [])
-            blocks.append([self._sink.add_block(len(blocks), block, self._manifest), len(block), crc32(block)])
+            blocks, first = self._state.setdefault("blocks", []), self.count - len(self._rows)
+            blocks.append([first, self._sink.add_block(first, block, self._manifest), len(block), crc32(block)])
         self._sink.commit()
         self._state |= {
             "count": self.count,

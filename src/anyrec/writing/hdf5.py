@@ -70,24 +70,23 @@ class Hdf5Sink(Sink):
             with h5py.File(stream, "w", userblock_size=self.user_block, libver="earliest", rdcc_nbytes=0) as root:
                 variables = [self.create(root, field, count) for field in fields]
                 self._copy_ledger(root, spool, manifest | {"fields": fields})
-                start = 0
-                for offset, size, checksum in manifest["blocks"]:
+                for start, offset, size, checksum in manifest["blocks"]:
                     table = load_block(spool.read(offset, size), checksum)
                     for number, (field, variable) in enumerate(zip(fields, variables, strict=True)):
                         self.fill(variable, field, start, _values(spool, table, number, field))
-                    start += len(table["sound"])
             stream.seek(0)
             stream.write(MAT_HEADER[: self.user_block])
         spool.close()
 
     def _copy_ledger(self, root: h5py.File, spool: LocalFile, manifest: dict[str, Any]) -> None:
-        bounds = bounds_of([size for _, size, _ in manifest["blocks"]]).tolist()
-        places = [
-            [start, size, checksum] for start, (_, size, checksum) in zip(bounds, manifest["blocks"], strict=False)
-        ]
-        root[f"{self.home}/manifest"] = np.frombuffer(dump_manifest(manifest | {"blocks": places}), np.uint8)
+        blocks = manifest["blocks"]
+        bounds = bounds_of([size for _, _, size, _ in blocks]).tolist()
+        moved = [[first, start, *rest] for start, (first, _, *rest) in zip(bounds, blocks, strict=False)]
+        root[f"{self.home}/manifest"] = np.frombuffer(dump_manifest(manifest | {"blocks": moved}), np.uint8)
+        if self.home != RESERVED:  # a cut file loses the list of all that `#refs#` holds, but not this shortcut
+            root.attrs[RESERVED] = root[self.home].ref
         rows = root.create_dataset(f"{self.home}/rows", (bounds[-1],), "u1")
-        for start, (offset, size, _) in zip(bounds, manifest["blocks"], strict=False):
+        for start, (_, offset, size, _) in zip(bounds, blocks, strict=False):
             rows[start : start + size] = np.frombuffer(spool.read(offset, size), np.uint8)
 
     def create(self, root: h5py.File, field: dict[str, Any], count: int) -> h5py.Dataset:

@@ -25,6 +25,7 @@ from anyrec.errors import DataError
 from anyrec.schema import Array, Key, Kind
 from anyrec.writing.fields import Cell
 from anyrec.writing.journal import Journal
+from anyrec.writing.lmdb import open_lmdb, put_all
 
 Place = tuple[int, int]  # offset and size
 LONGEST_LMDB_KEY = 511
@@ -67,7 +68,7 @@ class Sink(ABC):
     def unique_part(self, entry: Entry) -> bytes:
         return entry.stored_key
 
-    def add_block(self, number: int, block: bytes, manifest: Callable[[], dict[str, Any]]) -> int:
+    def add_block(self, first: int, block: bytes, manifest: Callable[[], dict[str, Any]]) -> int:
         """Store a block of the ledger, and return its offset."""
         return self.side.append(block)
 
@@ -130,14 +131,11 @@ def _header_label(label: Any) -> float | Array:
 
 
 class LmdbSink(Sink):
-    """Records wait in memory for the next commit, so the map is grown to fit them before they are put."""
+    """Records wait in memory for the next commit."""
 
     def __init__(self, path: Path, work: Path, journal: Journal) -> None:
-        import lmdb
-
-        path.mkdir(exist_ok=True)
+        self._env = open_lmdb(path)
         super().__init__(path, work, journal)
-        self._env = lmdb.open(str(path), lock=False, lib_version=0, map_size=1 << 20, readahead=False)
         self.pending: list[tuple[bytes, bytes]] = []
 
     def side_path(self) -> Path:
@@ -162,13 +160,7 @@ class LmdbSink(Sink):
         return store
 
     def commit(self) -> None:
-        used = (self._env.info()["last_pgno"] + 1) * (page := self._env.stat()["psize"])
-        # In the worst case each put copies a whole path of the tree, and splits it.
-        self._env.set_mapsize(used + sum(len(value) + 16 * page for _, value in self.pending) + (16 << 20))
-        with self._env.begin(write=True) as transaction:
-            for key, value in self.pending:
-                # Appending fills pages better, and only declines a key that is out of order.
-                transaction.put(key, value, append=True) or transaction.put(key, value)
+        put_all(self._env, self.pending)
         self.pending = []
 
     def finish(self, manifest: dict[str, Any]) -> None:
@@ -195,10 +187,10 @@ class OwnLmdbSink(LmdbSink):
         others = [(cell_key(numbers.index(name), entry.position), entry.cells[name].data) for name in held[1:]]
         return [(entry.stored_key, entry.cells[held[0]].data if held else b""), *others]
 
-    def add_block(self, number: int, block: bytes, manifest: Callable[[], dict[str, Any]]) -> int:
+    def add_block(self, first: int, block: bytes, manifest: Callable[[], dict[str, Any]]) -> int:
         """Metadata goes before its samples, so that `repair` still finds it in a file that is cut short."""
-        early = [] if number else [(EARLY_MANIFEST, dump_manifest(manifest()))]
-        self.pending = [*early, (block_key(number), block), *self.pending]
+        early = [] if first else [(EARLY_MANIFEST, dump_manifest(manifest()))]
+        self.pending = [*early, (block_key(first), block), *self.pending]
         return 0
 
     def finish(self, manifest: dict[str, Any]) -> None:

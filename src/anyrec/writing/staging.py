@@ -3,14 +3,28 @@
 import json
 import os
 import shutil
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from anyrec.errors import ExistsError, StorageError
+from anyrec.containers.lmdb import REPAIR_NOTE
+from anyrec.errors import ExistsError, StorageError, accessing
 from anyrec.storage.durable import locked, replacing, sync
 
-LMDB_FILES = {"data.mdb", "lock.mdb", "data.mdb.anyrec", "meta_info.txt", "meta_info.pkl"}
+LMDB_FILES = {"data.mdb", "lock.mdb", "data.mdb.anyrec", "meta_info.txt", "meta_info.pkl", REPAIR_NOTE}
+
+
+@contextmanager
+def storing(path: Path) -> Iterator[None]:
+    """Report the errors of the disk, and of the libraries that write to it, as ours."""
+    try:
+        with accessing(path):
+            yield
+    except Exception as error:
+        if isinstance(error, sqlite3.Error) or type(error).__module__ == "lmdb":
+            raise StorageError(f"{path}: {error}; is the disk full?") from error
+        raise
 
 
 class Staging:
@@ -87,6 +101,12 @@ class Staging:
         self._clear()
         job: str | None = plan["job"]
         return job
+
+    def settle(self) -> None:
+        """Finish a killed writer's move, so that the destination can be read. Its rerun still learns of it."""
+        if self._ready.exists():
+            (self.folder / "done").write_text(json.dumps({"job": self.acquire()}))
+            self.release(keep=True)
 
     def tidy(self) -> None:
         """Remove what a writer left that was killed after its last rename."""

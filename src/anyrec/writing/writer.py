@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -21,7 +20,7 @@ from anyrec.writing.draft import About, Draft
 from anyrec.writing.fields import as_storable
 from anyrec.writing.journal import Journal
 from anyrec.writing.sinks import OwnLmdbSink, RecSink, Sink
-from anyrec.writing.staging import Staging
+from anyrec.writing.staging import Staging, storing
 from anyrec.writing.stored import stored_kinds, stored_samples
 
 log = logging.getLogger("anyrec")
@@ -83,7 +82,7 @@ class Writer:
             recovered = self._staging.acquire()
         self._closed = False
         with self._guard(fatal=BaseException):
-            if job is not None and recovered == job:
+            if job is not None and recovered == job and self.path.exists():
                 self.finished = True  # only the move into place was left
                 self._release()
             else:
@@ -195,13 +194,8 @@ class Writer:
     def _guard(self, fatal: type[BaseException] = StorageError) -> Iterator[None]:
         """A write that failed halfway has spoilt the draft's open block, so it ends the writer."""
         try:
-            try:
-                with accessing(self.path):
-                    yield
-            except Exception as error:
-                if isinstance(error, sqlite3.Error) or type(error).__module__ == "lmdb":
-                    raise StorageError(f"{self.path}: {error}; is the disk full?") from error
-                raise
+            with storing(self.path):
+                yield
         except BaseException as error:
             if isinstance(error, fatal) or not isinstance(error, Error):
                 self.abort(error)

@@ -1,0 +1,122 @@
+"""Chooses the way to repair a file, and publishes the result whole."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from anyrec.containers.ledger import SIDE_SUFFIX, Ledger
+from anyrec.containers.recordio import index_name
+from anyrec.containers.sniff import format_of
+from anyrec.errors import DataError, FormatError, UsageError
+from anyrec.jobs.repair import lmdb, own, pages, recordio
+from anyrec.jobs.repair.report import Report
+from anyrec.schema import Options
+from anyrec.storage.file import File
+from anyrec.storage.places import one_file
+from anyrec.writing.staging import Staging, storing
+from anyrec.writing.writer import Writer
+
+SUFFIXES = {"recordio": (".rec",), "lmdb": (".lmdb", ".aselmdb", ".mdb")}
+
+
+def repair(source: str, target: Path, options: Options, keep_doubtful: bool, overwrite: bool) -> dict[str, Any]:
+    file, report = one_file(source), Report(str(target))
+    found_format = _format(file)
+    _check_target(file, found_format, target, overwrite)
+    ledger = _side_ledger(file, report) if found_format in SUFFIXES else None
+
+    def save_own(ledger: Ledger, held: own.Held) -> None:
+        manifest = ledger.manifest
+        masks = [field["name"] for field in manifest["fields"] if field["mask"]]
+        about = {"classes": manifest["classes"], "masks": masks, "dialect": manifest["dialect"]}
+        with Writer(target, overwrite=overwrite, format=SUFFIXES[found_format][0][1:], **about) as writer:
+            own.save(ledger, held, writer, report)
+            _require_some(file, report)
+
+    if found_format == "recordio" and ledger:
+        save_own(ledger, own.held_in_recordio(file, ledger))
+    elif found_format == "recordio":
+        listed = file.beside("property") if not target.with_name("property").exists() else None
+        with _staged(target, ["property"] * bool(listed) + [index_name(target.name)], overwrite) as path:
+            recordio.repair(file, path, report, keep_doubtful=keep_doubtful)
+            _require_some(file, report)
+            if listed:
+                path.with_name("property").write_bytes(listed.read())
+            target.with_name(target.name + SIDE_SUFFIX).unlink(missing_ok=True)  # an overwritten dataset's
+    elif found_format == "lmdb":
+        by_record = Report(str(target))
+        salvage = pages.find_records(
+            file, by_record, trusts=lambda places: keep_doubtful or bool(ledger or own.ledger_among(file, places))
+        )
+        if ledger := ledger or own.ledger_among(file, salvage.places):
+            save_own(ledger, own.held_in_lmdb(file, salvage.places, ledger))
+            if ledger.manifest["blocks"][-1:] and ledger.manifest["blocks"][-1][-1] is None:
+                report.lost.append("the end of anyrec's metadata, so samples may be gone that are not listed")
+        else:
+            report = replace(by_record, notes=report.notes + by_record.notes)
+            with _staged(target, [], overwrite) as path:
+                lmdb.repair(file, salvage, path, options, report)
+                _require_some(file, report)
+    else:
+        from anyrec.jobs.repair import arrays
+
+        feed = arrays.open_feed(file, found_format, replace(options, as_stored=True), report)
+        with Writer(target, overwrite=overwrite, classes=feed.classes, masks=feed.masks) as writer:
+            arrays.save(feed, writer, report)
+            _require_some(file, report)
+    return asdict(report)
+
+
+def _format(file: File) -> str:
+    """Where the start is damaged, the name must do."""
+    try:
+        return format_of(file)
+    except FormatError:
+        for name, suffixes in SUFFIXES.items():
+            if file.name.endswith(suffixes):
+                return name
+        raise FormatError(f"{file.name} is of no known format, and its name suggests none") from None
+
+
+def _check_target(file: File, found_format: str, target: Path, overwrite: bool) -> None:
+    if found_format in SUFFIXES and target.suffix not in SUFFIXES[found_format]:
+        raise UsageError(
+            f"repair copies records unchanged, so {target.name} must end in {SUFFIXES[found_format][0]}; "
+            "`anyrec convert` changes the format afterwards"
+        )
+    real, source = Path(os.path.realpath(target)), Path(os.path.realpath(file.location))
+    beside = real.with_name(index_name(real.name)) == source.with_name(index_name(source.name))
+    if source.is_relative_to(real) or beside or (source.name == "data.mdb" and real.is_relative_to(source.parent)):
+        raise UsageError(f"repair never changes its source; name a destination other than {target}")
+    with storing(target):
+        Staging(target).check_free([target.name], overwrite=overwrite)
+
+
+def _side_ledger(file: File, report: Report) -> Ledger | None:
+    try:
+        return Ledger.beside(file)
+    except DataError:
+        report.notes.append(f"{file.basename}{SIDE_SUFFIX} is damaged, so the keys and fields that it held are lost")
+        return None
+
+
+def _require_some(file: File, report: Report) -> None:
+    if not report.saved:
+        raise DataError(". ".join([f"{file.name} has no record that is surely sound", *report.notes]))
+
+
+@contextmanager
+def _staged(target: Path, sides: Sequence[str], overwrite: bool) -> Iterator[Path]:
+    staging, names = Staging(target), [*sides, target.name]
+    with storing(target):
+        staging.acquire()
+        try:
+            staging.check_free(names, overwrite=overwrite)
+            staging.reset()
+            yield staging.out / target.name
+            staging.publish(names, None)
+        finally:
+            staging.release()

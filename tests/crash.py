@@ -1,0 +1,57 @@
+"""Runs the program with small blocks, and sends it a signal at its Nth step towards the disk.
+
+Each line of input has the signal's name, N and the command, and runs in a fork, which spares the start of Python.
+"""
+
+import os
+import signal
+import sys
+import threading
+from functools import wraps
+from importlib import import_module
+
+import anyrec.jobs.transfer
+import anyrec.writing.draft
+import anyrec.writing.hdf5
+from anyrec.cli.main import main
+from anyrec.dialects.base import registered
+
+STEPS = [
+    *((os, name) for name in ("fsync", "rename", "replace", "unlink", "rmdir")),
+    (anyrec.writing.draft.Draft, "add"),
+    (anyrec.writing.hdf5.Hdf5Sink, "fill"),
+    (anyrec.writing.hdf5.MatSink, "fill"),
+]
+
+
+def run(number, left, command):
+    def counting(function):
+        @wraps(function)
+        def step(*arguments, **options):
+            nonlocal left
+            if threading.current_thread() is threading.main_thread() and (left := left - 1) == -1:
+                os.kill(os.getpid(), number)
+            return function(*arguments, **options)
+
+        return step
+
+    for owner, name in STEPS:
+        setattr(owner, name, counting(getattr(owner, name)))
+    anyrec.writing.draft.BLOCK_SAMPLES = 5
+    sys.argv[1:] = command
+    try:
+        main()
+    except SystemExit as exit:
+        os._exit(exit.code or 0)
+
+
+if __name__ == "__main__":
+    registered()
+    for module in ("lmdb", "imagecodecs._png", "PIL.Image", "natsort"):
+        import_module(module)
+    for line in sys.stdin:
+        name, count, *command = line.rstrip("\n").split("\t")
+        if not (child := os.fork()):
+            os.dup2(2, 1)
+            run(signal.Signals[name], int(count), command)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
