@@ -1,13 +1,29 @@
 """Measures anyrec beside its peers. docs/speed.md has the method and the figures."""
 
 import argparse
+import compileall
 import json
 import statistics
 import struct
+import subprocess
 import sys
 from pathlib import Path
 
-from harness import WORK, anyrec_command, dloc, made, packed, pictures, process_turn, python_of, race, ratio, remove, sh
+from harness import (
+    HERE,
+    WORK,
+    anyrec_command,
+    dloc,
+    made,
+    packed,
+    pictures,
+    process_turn,
+    python_of,
+    race,
+    ratio,
+    remove,
+    sh,
+)
 
 MAGIC = 0xCED7230A
 
@@ -70,9 +86,9 @@ def arrays(layout, args):
     return summary(race(contenders, args.turns), pairs)
 
 
-def small_records(count):
+def small_records(count, size=200):
     def make(path):
-        record = struct.pack("<II", MAGIC, 200) + bytes(range(200))
+        record = struct.pack("<II", MAGIC, size) + bytes(range(size))
         with path.open("wb") as stream:
             for _ in range(count // 100_000):
                 stream.write(record * 100_000)
@@ -90,6 +106,80 @@ def index(args):
     if outputs[0].read_bytes() != outputs[1].read_bytes():
         sys.exit("the indexes differ")
     return summary(results, [("anyrec", "rec2idx")])
+
+
+def pack(workload, args):
+    tree, count = pictures(workload), sum(1 for _ in pictures(workload).glob("*/*"))
+    target = WORK / "packed.lmdb"
+    original = python_of("packer"), "-B", HERE / "contenders/original_packer.py", args.originals
+    commands = {"anyrec": anyrec_command("pack", "--own-classes"), "original": original}
+    contenders = {
+        name: process_turn(count, *command, tree, target, before=lambda: remove(target))
+        for name, command in commands.items()
+    }
+    return summary(race(contenders, args.turns), [("anyrec", "original")])
+
+
+def convert(args):
+    """Photos ten times over, so that the start of Python counts as little as it does on real data."""
+    source, folder = tenfold("photos", ".rec"), WORK / "converted"
+
+    def fresh():
+        remove(folder)
+        folder.mkdir()
+
+    copy = "dd", f"if={source}", f"of={folder}/a.rec", "bs=8M", "conv=fsync"
+    ours = {f"to {end}": anyrec_command("convert", source, folder / f"a{end}") for end in (".lmdb", ".rec", ".h5")}
+    contenders = {name: process_turn(30_000, *c, before=fresh) for name, c in (ours | {"copy": copy}).items()}
+    return summary(race(contenders, args.turns), [("copy", name) for name in ours])
+
+
+def probe(*arguments):
+    """What a fresh process measures of itself."""
+    command = [sys.executable, HERE / "contenders/probes.py", *map(str, arguments)]
+    return json.loads(subprocess.check_output(command))
+
+
+def medians(turns):
+    return {name: round(statistics.median(turn[name] for turn in turns), 3) for name in turns[0]}
+
+
+def start(args):
+    files = {"im2rec's .rec": im2rec("faces"), "LMDB": packed("faces", ".lmdb")}
+    return {name: medians([probe("start", path) for _ in range(args.turns + 1)][1:]) for name, path in files.items()}
+
+
+def keys(args):
+    path = small_records(40 * 10**6, size=8)
+    made(path.with_suffix(".idx").name, lambda index: sh(*anyrec_command("index", path, index)))
+    sh(*anyrec_command("cache", "clear", path))
+    return {"first open": probe("keys", path), "later": medians([probe("keys", path) for _ in range(args.turns)])}
+
+
+def growth(args):
+    """Each job as a whole process, on faces and on ten times as many."""
+    found, target = {}, WORK / "grown.lmdb"
+    for size, path in (("1x", packed("faces", ".rec")), ("10x", tenfold("faces", ".rec"))):
+        sh(*anyrec_command("cache", "clear", path))
+        found[size] = {
+            "epoch": probe("epoch", path),
+            "verify": probe("command", "verify", path),
+            "convert": probe("command", "convert", path, target, "--overwrite"),
+            "cache build": probe("command", "cache", "build", path),
+        }
+        sh(*anyrec_command("cache", "clear", path))
+    remove(target)
+    for layout in ("matlab", "auto"):
+        sh(*anyrec_command("cache", "clear", dloc(layout)))
+        found[f"cache build, DLoc {layout}"] = probe("command", "cache", "build", dloc(layout))
+    return found
+
+
+def tenfold(workload, suffix):
+    sources = [packed(workload, suffix)] * 10
+    return made(
+        f"tenfold_{workload}{suffix}", lambda path: sh(*anyrec_command("convert", *sources, path, "--renumber"))
+    )
 
 
 def summary(results, pairs):
@@ -112,8 +202,14 @@ WORKS = {
     "dloc-matlab": lambda args: arrays("matlab", args),
     "dloc-auto": lambda args: arrays("auto", args),
     "index": index,
+    "pack-faces": lambda args: pack("faces", args),
+    "pack-masks": lambda args: pack("masks", args),
+    "convert": convert,
+    "start": start,
+    "keys": keys,
+    "growth": growth,
 }
-NEED_ORIGINALS = {"dloc-matlab", "dloc-auto", "index", "pack"}
+NEED_ORIGINALS = {"dloc-matlab", "dloc-auto", "index", "pack-faces", "pack-masks"}
 
 
 def main():
@@ -125,6 +221,7 @@ def main():
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--usual-only", action="store_true", help="leave out the peers that take long to install")
     args = parser.parse_args()
+    compileall.compile_dir(HERE.parent / "src", quiet=1)  # as an install does
     for work in args.works:
         if work in NEED_ORIGINALS and not args.originals:
             print(f"{work}: left out, as it needs --originals", file=sys.stderr)

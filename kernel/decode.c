@@ -49,7 +49,7 @@ static void read_rows(j_decompress_ptr jpeg, uint8_t *first, size_t stride, int 
     }
 }
 
-static bool decode_box(j_decompress_ptr jpeg, Step step, uint8_t *out) {
+static bool decode_box(j_decompress_ptr jpeg, Step step, bool vouched, uint8_t *out) {
     jpeg_read_header(jpeg, TRUE);
     int height = jpeg->image_height, width = jpeg->image_width;
     if (step.top > height - step.height || step.left > width - step.width) return false;
@@ -71,16 +71,16 @@ static bool decode_box(j_decompress_ptr jpeg, Step step, uint8_t *out) {
 
     /* Damage below the box must fail as it does in a full decode. Skipping to the very end would not read it. */
     int below = height - step.top - step.height;
-    if (below) {
+    if (below && !vouched) {
         jpeg_skip_scanlines(jpeg, below - 1);
         read_rows(jpeg, box + stride * step.height, stride, 1);
     }
-    jpeg_finish_decompress(jpeg);
+    if (!vouched) jpeg_finish_decompress(jpeg);
     Image image = {box + (size_t)(step.left - first) * 3, stride, step.height, step.width};
     return resize(image, step.new_height, step.new_width, step.flip, out);
 }
 
-bool decode(const uint8_t *file, size_t size, Step step, uint8_t *out) {
+bool decode(const uint8_t *file, size_t size, Step step, bool vouched, uint8_t *out) {
     /* A decoder of its own, since a reused one would lend a picture the tables of the one before. */
     struct jpeg_decompress_struct jpeg = {0};
     struct jpeg_error_mgr errors;
@@ -93,7 +93,7 @@ bool decode(const uint8_t *file, size_t size, Step step, uint8_t *out) {
     if (!setjmp(escape)) {
         jpeg_create_decompress(&jpeg);
         jpeg_mem_src(&jpeg, file, size);
-        done = decode_box(&jpeg, step, out);
+        done = decode_box(&jpeg, step, vouched, out);
     }
     jpeg_destroy_decompress(&jpeg);
     return done;

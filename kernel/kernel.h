@@ -23,5 +23,5 @@ enum { READ_SLACK = 32 };
 
 /* Each returns false for anything unusual, damage included, and leaves the verdict to the Python path. */
 bool read_header(const uint8_t *file, size_t size, Header *header);
-bool decode(const uint8_t *file, size_t size, Step step, uint8_t *out);
+bool decode(const uint8_t *file, size_t size, Step step, bool vouched, uint8_t *out);
 bool resize(Image image, int new_height, int new_width, bool flip, uint8_t *out);

@@ -10,6 +10,7 @@ enum { LONGEST_SIDE = 65535 };
 typedef struct {
     Py_buffer file, out;
     Step step;
+    int vouched;
     bool done;
 } Job;
 
@@ -37,15 +38,17 @@ static PyObject *decode_all(PyObject *module, PyObject *list) {
     for (; parsed < count; parsed++) {
         Job *job = jobs + parsed;
         Step *step = &job->step;
-        if (!PyArg_ParseTuple(PyList_GetItem(list, parsed), "y*w*(iiiiiip)", &job->file, &job->out, &step->top, &step->left,
-                              &step->height, &step->width, &step->new_height, &step->new_width, &step->flip))
+        if (!PyArg_ParseTuple(PyList_GetItem(list, parsed), "y*w*(iiiiiip)p", &job->file, &job->out, &step->top, &step->left,
+                              &step->height, &step->width, &step->new_height, &step->new_width, &step->flip,
+                              &job->vouched))
             break;
     }
     PyObject *results = parsed == count ? PyList_New(count) : NULL;
     if (results) {
         Py_BEGIN_ALLOW_THREADS
         for (Job *job = jobs; job < jobs + count; job++)
-            job->done = fits(job->step, job->out.len) && decode(job->file.buf, job->file.len, job->step, job->out.buf);
+            job->done = fits(job->step, job->out.len) &&
+                        decode(job->file.buf, job->file.len, job->step, job->vouched, job->out.buf);
         Py_END_ALLOW_THREADS
     }
     for (Py_ssize_t i = 0; i < parsed; i++) {

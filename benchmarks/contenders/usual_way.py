@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 import cv2
 import lmdb
@@ -10,6 +11,7 @@ from turns import BATCH, decode_with_opencv, listing, serve
 
 tree, database, *flags = sys.argv[1:]
 cv2.setNumThreads(0)
+warnings.filterwarnings("ignore", "This DataLoader will create")
 CORES = len(os.sched_getaffinity(0))
 
 

@@ -1,4 +1,4 @@
-"""SPDL's threaded pipeline over LMDB and OpenCV, with one task for each batch or for each sample."""
+"""SPDL's threaded pipeline over LMDB and OpenCV, with one task for each batch or for a slice of it."""
 
 import os
 import random
@@ -30,11 +30,10 @@ def prepare(setting):
     task, threads = setting
 
     def turn():
-        builder = PipelineBuilder().add_source(random.sample(items, len(items)))
-        if task == "batch":
-            builder = builder.aggregate(BATCH).pipe(lambda batch: collate(map(load, batch)), concurrency=threads)
-        else:
-            builder = builder.pipe(load, concurrency=threads).aggregate(BATCH).pipe(collate)
+        order = random.sample(items, len(items))
+        builder = PipelineBuilder().add_source([order[at : at + task] for at in range(0, len(order), task)])
+        builder = builder.pipe(lambda part: list(map(load, part)), concurrency=threads).aggregate(BATCH // task)
+        builder = builder.pipe(lambda parts: collate(sample for part in parts for sample in part))
         pipeline = builder.add_sink(3).build(num_threads=threads)
         with pipeline.auto_stop():
             return sum(len(images) for images, _ in pipeline)
@@ -42,4 +41,4 @@ def prepare(setting):
     return turn
 
 
-serve(prepare, [("batch", CORES), ("batch", CORES + 1), ("sample", CORES + 1)])
+serve(prepare, [(BATCH, CORES), (BATCH, CORES + 1), (32, CORES), (32, CORES + 1)])

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,11 @@ from anyrec.dialects.base import Dialect, detect, named
 from anyrec.errors import DataError, FormatError, StorageError, UsageError, accessing
 from anyrec.schema import MODES, Array, Column, Options
 from anyrec.sources.base import Origin, Source, View
+from anyrec.sources.cached import cached
 from anyrec.sources.joins import Joined, Zipped
 from anyrec.sources.opened import Opened
 from anyrec.sources.views import Selected
+from anyrec.storage.derived import cache_folder
 from anyrec.storage.places import Location, data_files, one_file
 from anyrec.threads import Pool
 
@@ -33,6 +36,7 @@ def open(
     masks: Sequence[str] = (),
     exif: bool | None = None,
     sample_axis: int | Mapping[str, int] | None = None,
+    cache: bool | Location = False,
     allow: Sequence[str] = (),
     index: Location | None = None,
     checksums: bool = True,
@@ -44,16 +48,20 @@ def open(
         raise UsageError("fields is empty; name at least one, or leave it out")
     listed = one_file(index).location if index else None
     options = Options(_names(fields) or None, mode, _names(masks), exif, sample_axis, _names(allow), listed, checksums)
-    return Dataset(open_source(source, options, dialect))
+    root = cache_folder(None if isinstance(cache, bool) else cache) if cache else None
+    return Dataset(open_source(source, options, dialect, root))
 
 
 def open_source(
-    source: Location | Sequence[Location], options: Options, dialect: str | Dialect | None = None
+    source: Location | Sequence[Location],
+    options: Options,
+    dialect: str | Dialect | None = None,
+    cache: Path | None = None,
 ) -> Source:
     locations = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not locations:
         raise UsageError("the list of files is empty")
-    parts: list[Source] = []
+    parts: list[Opened] = []
     for location in locations:
         with accessing(location):
             files, _ = data_files(location)
@@ -61,8 +69,14 @@ def open_source(
         parts += [open_container(container_of(file, index), options, dialect) for file in files]
     if options.index and len(parts) > 1:
         raise UsageError("index= belongs to one RecordIO file, but several were named")
-    whole = parts[0] if len(parts) == 1 else Joined(parts)
-    return _Reopening(whole, _Recipe([origin.files[0].location for origin in whole.origins], options, dialect))
+    whole = _joined(parts)
+    if cache:
+        whole = _joined(cached(parts, cache))
+    return _Reopening(whole, _Recipe([origin.files[0].location for origin in whole.origins], options, dialect, cache))
+
+
+def _joined(parts: Sequence[Source]) -> Source:
+    return parts[0] if len(parts) == 1 else Joined(parts)
 
 
 def open_container(container: Container, options: Options, wanted: str | Dialect | None = None) -> Opened:
@@ -99,6 +113,7 @@ class _Recipe:
     locations: list[str]
     options: Options
     dialect: str | Dialect | None
+    cache: Path | None
 
 
 class _Reopening(View):
@@ -116,7 +131,7 @@ class _Reopening(View):
 
 
 def _reopen(recipe: _Recipe, fingerprint: str) -> Source:
-    source = open_source(recipe.locations, recipe.options, recipe.dialect)
+    source = open_source(recipe.locations, recipe.options, recipe.dialect, recipe.cache)
     if source.fingerprint != fingerprint:
         raise StorageError(f"{source.origins[0].files[0].name} changed after the dataset was pickled; open it again")
     return source

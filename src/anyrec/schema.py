@@ -30,6 +30,7 @@ class Style(NamedTuple):
     mode: str = "stored"  # one of MODES, or "mask"
     exif: bool = False
     narrow: bool = False  # 16 bits become 8
+    vouched: bool = False  # it decoded when it was packed, and has passed its checksum since
 
 
 @dataclass(slots=True)
@@ -71,9 +72,12 @@ class Options:
     as_stored: bool = False  # every variable under its own name and type, not as training wants it
 
 
+_KINDS: dict[type, Kind] = {Picture: "picture", int: "number", float: "number", str: "text", bytes: "bytes"}
+
+
 def kind_of(value: object) -> Kind:
-    if isinstance(value, Picture):
-        return "picture"
+    if kind := _KINDS.get(type(value)):
+        return kind
     if isinstance(value, str):
         return "text"
     if isinstance(value, bytes | bytearray | memoryview):

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from anyrec.cli import output, reading, writing
+from anyrec.cli import output, reading, speed, writing
 from anyrec.cli.options import with_groups
 from anyrec.errors import Error, UsageError, accessing
 
@@ -16,9 +16,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-COMMANDS = reading.info, writing.index, writing.pack, writing.convert, writing.extract, reading.verify, writing.repair
+COMMANDS = (
+    *(reading.info, writing.index, writing.pack, writing.convert, writing.extract),
+    *(reading.verify, writing.repair, speed.bench),
+)
 for command in COMMANDS:
     app.command()(with_groups(command))
+app.add_typer(speed.cache, name="cache")
 
 
 def main() -> None:

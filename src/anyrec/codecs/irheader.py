@@ -58,7 +58,15 @@ def has_checksum(record: bytes) -> bool:
     return record[20:24] == b"AnyR"
 
 
-def is_intact(record: bytes) -> bool:
+def is_intact(record: bytes | memoryview) -> bool:
     """Whether the record has a checksum, and fits it."""
     found = crc32(memoryview(record)[HEADER.size :], crc32(record[:16]))
     return int.from_bytes(record[16:24], "little") == CHECKED << 32 | found
+
+
+def checked_body(record: memoryview) -> bytes:
+    if len(record) >= HEADER.size:
+        flag, _, _, id2 = HEADER.unpack_from(record)
+        if id2 == CHECKED << 32 | crc32(record[HEADER.size :], crc32(record[:16])):
+            return record[HEADER.size + 4 * flag :].tobytes()
+    raise DataError("the record fails its checksum. `anyrec repair` saves the others")

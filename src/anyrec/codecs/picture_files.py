@@ -1,9 +1,9 @@
 """Picture files: telling their type and header, and getting their pixels as they are stored."""
 
 import io
+import logging
 import re
 import struct
-from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -25,11 +25,16 @@ _PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".ppm", ".pgm")
 
 _PNG_MODES = {0: "L", 2: "RGB", 3: "P", 4: "LA", 6: "RGBA"}
-_JPEG_MODES = {"Gray": "L", "CMYK": "CMYK", "YCCK": "CMYK"}
+_JPEG_MODES = {1: "L", 3: "RGB", 4: "CMYK"}
+_SEGMENT, _JPEG_FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
+SCAN, APP1, FRAMES = 0xDA, 0xE1, (0xC0, 0xC1, 0xC2)
 _EXIF_MARKERS = {"jpg": b"Exif\0", "png": b"eXIf", "webp": b"EXIF"}
 _STRAY_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
 FEW_STRAY_BYTES = 16
 ORIENTATION_TAG, BITS_TAG, PLANAR_TAG = 274, 258, 284
+
+# libpng remarks on each flawed colour profile, which real datasets are full of and anyrec does not use.
+logging.getLogger("imagecodecs").addFilter(lambda record: "PNG warning: iCCP" not in record.getMessage())
 
 
 class Header(NamedTuple):
@@ -45,18 +50,29 @@ def file_type(data: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
+def jpeg_header(data: bytes) -> tuple[int, int, int, int] | None:
+    """An 8-bit JPEG's height, width and components, and whether it may have EXIF data. None for an unusual one."""
+    at, found, has_exif = 2, None, False
+    while data.startswith(b"\xff\xd8") and at + 10 <= len(data):
+        lead, marker, size = _SEGMENT.unpack_from(data, at)
+        if lead != 0xFF or marker == SCAN:
+            return (*found, has_exif) if lead == 0xFF and found else None
+        if marker in FRAMES:
+            bits, height, width, components = _JPEG_FRAME.unpack_from(data, at + 4)
+            found = (height, width, components) if bits == 8 and height and width else None
+        has_exif |= marker == APP1
+        at += 2 + size
+    return None
+
+
 def header(data: bytes) -> Header:
+    if (found := jpeg_header(data)) and found[2] in _JPEG_MODES:
+        return Header(found[0], found[1], _JPEG_MODES[found[2]])
     kind = file_type(data)
     with parsing("the picture"):
         if kind == "png":
             width, height, bits, colour = struct.unpack_from(">IIBB", data, 16)
             return Header(height, width, _PNG_MODES[colour], bits)
-        if kind == "jpg":
-            try:
-                height, width, space, _ = simplejpeg.decode_jpeg_header(data)
-                return Header(height, width, _JPEG_MODES.get(space, "RGB"))
-            except (ValueError, KeyError):
-                pass  # stray bytes or unusual subsampling, which Pillow takes
         image = _pillow(data)
         return Header(image.height, image.width, image.mode, _bits(image))
 
@@ -65,7 +81,7 @@ def orientation(data: bytes) -> int:
     """The EXIF orientation, 1 to 8."""
     # Pillow turns a TIFF as it loads it. Looking for the marker first spares most pictures the parser.
     marker = _EXIF_MARKERS.get(file_type(data) or "")
-    if marker is None or marker not in data:
+    if marker is None or not (found[3] if (found := jpeg_header(data)) else marker in data):
         return 1
     with parsing("the picture's EXIF block"):
         found = _pillow(data).getexif().get(ORIENTATION_TAG, 1)
@@ -82,16 +98,6 @@ def pixels(data: bytes, *, indices: bool = False) -> Array:
         if kind == "png" and head.mode != "P":
             return _png(data, head, indices)
         return _other(data, head, indices)
-
-
-def check_decodes(data: bytes) -> None:
-    """Raises what `pixels` would. A JPEG is decoded at an eighth of its size, which still reads every bit."""
-    if data.startswith(b"\xff\xd8"):
-        check_pixels(*header(data)[:2])
-        with suppress(ValueError, KeyError):
-            simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
-            return
-    pixels(data)
 
 
 def check_is_whole(data: bytes) -> None:
@@ -168,4 +174,7 @@ def _pillow(data: bytes) -> "ImageFile":
 
     if file_type(data) is None:
         raise DataError(f"not a JPEG, PNG, WebP, GIF, TIFF, BMP or PPM picture: it starts with {data[:12]!r}")
-    return Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS)
+    try:
+        return Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS)
+    except Image.UnidentifiedImageError:
+        raise DataError("the picture's header is damaged or cut short") from None

@@ -11,6 +11,7 @@ from anyrec.storage.file import File
 
 MAGIC = 0xCED7230A
 MAGIC_BYTES = MAGIC.to_bytes(4, "little")
+_MAGIC_WORD = np.array(MAGIC, "<u4")
 HEAD = struct.Struct("<II")
 LENGTH_BITS = 29
 LONGEST = (1 << LENGTH_BITS) - 1
@@ -30,7 +31,7 @@ def frame(payload: bytes) -> bytes:
     """A record as MXNet writes it: split wherever the magic lies aligned."""
     if len(payload) > LONGEST:
         raise DataError(f"a RecordIO record holds less than 512 MiB, not {len(payload)} bytes; write LMDB or HDF5")
-    cuts = (np.frombuffer(payload, "<u4", len(payload) // 4) == MAGIC).nonzero()[0]
+    cuts = (np.frombuffer(payload, "<u4", len(payload) // 4) == _MAGIC_WORD).nonzero()[0]
     if not len(cuts):
         return _part(WHOLE, payload)
     edges = [-4, *(4 * cuts).tolist(), len(payload)]

@@ -1,6 +1,7 @@
 """Collects a field's values into one array, or into a list where they differ in shape."""
 
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,13 @@ class Batch:
         self._block: Array | None = None
         self._others: dict[int, Any] = {}
         self._lock = threading.Lock()
+
+    def slots(self, span: range, shape: Shape, dtype: Any) -> Iterable[Array]:
+        """Memory for values of one shape."""
+        first = self.slot(span.start, shape, dtype)
+        if self._block is not None and span.start not in self._others:
+            return list(self._block[span.start : span.stop])
+        return [first, *(self.slot(at, shape, dtype) for at in span[1:])]
 
     def slot(self, at: int, shape: Shape, dtype: Any) -> Array:
         """Memory for the value at `at`."""

@@ -3,10 +3,12 @@
 Whatever this declines or fails on takes the general path, which alone decides what is an error.
 """
 
+from typing import Any
+
 import simplejpeg
 
 from anyrec.codecs.limits import MOST_PIXELS
-from anyrec.codecs.picture_files import orientation
+from anyrec.codecs.picture_files import jpeg_header, orientation
 from anyrec.errors import DataError
 from anyrec.ops import Step
 from anyrec.schema import Array, Picture
@@ -18,13 +20,12 @@ except ImportError:
 else:
     HAS_KERNEL = True
 
-Job = tuple[bytes, Array, Step]
-_COMPONENTS = {"Gray": 1, "YCbCr": 3, "RGB": 3}
+Job = tuple[bytes, Array, Step, bool]
 
 
 def size_of(picture: Picture) -> tuple[int, int] | None:
     """The height and width of an upright JPEG that is wanted in RGB."""
-    data, (mode, exif, _) = picture.data, picture.style
+    data, (mode, exif, _, _) = picture.data, picture.style
     if type(data) is not bytes or picture.swapped or not (found := measure(data)):
         return None
     height, width, components, has_exif = found
@@ -36,20 +37,20 @@ def size_of(picture: Picture) -> tuple[int, int] | None:
     return (height, width) if is_rgb and is_upright and height * width <= MOST_PIXELS else None
 
 
-def _measure(data: bytes) -> tuple[int, int, int, int] | None:
-    if not data.startswith(b"\xff\xd8"):
+def common_size(pictures: list[Any]) -> tuple[int, int] | None:
+    """What `size_of` gives for all of them, at less cost for each. None where they differ in any way."""
+    if set(map(type, pictures)) != {Picture}:
         return None
-    try:
-        height, width, space, _ = simplejpeg.decode_jpeg_header(data)
-        return height, width, _COMPONENTS[space], b"Exif\0" in data
-    except (ValueError, KeyError):
-        return None
+    kinds = {(type(picture.data) is bytes and measure(picture.data), picture.swapped) for picture in pictures}
+    (found, _), style = kinds.pop(), pictures[0].style
+    is_alike = not kinds and found and not (found[3] and style.exif) and all(p.style is style for p in pictures)
+    return size_of(pictures[0]) if is_alike else None
 
 
 def _decode(jobs: list[Job]) -> list[bool]:
     """Only for steps that change nothing."""
 
-    def decode(data: bytes, out: Array, _: Step) -> bool:
+    def decode(data: bytes, out: Array, _: Step, vouched: bool) -> bool:
         try:
             simplejpeg.decode_jpeg(data, "RGB", buffer=out)
         except (ValueError, KeyError):
@@ -59,4 +60,4 @@ def _decode(jobs: list[Job]) -> list[bool]:
     return [decode(*job) for job in jobs]
 
 
-measure, decode = (kernel.measure, kernel.decode) if HAS_KERNEL else (_measure, _decode)
+measure, decode = (kernel.measure, kernel.decode) if HAS_KERNEL else (jpeg_header, _decode)

@@ -44,12 +44,19 @@ class Rendering:
         count = self._fusable()
         fused, rest = self.ops[:count], self.ops[count:]
         jobs: dict[int, jpeg.Job] = {}
-        for at in span:
+        if not self.ops and (size := jpeg.common_size(pictures := list(self.values[span.start : span.stop]))):
+            whole, outs = _whole(*size), self._batch.slots(span, (*size, 3), UINT8)
+            jobs = {
+                at: (picture.data, out, whole, False) for at, picture, out in zip(span, pictures, outs, strict=True)
+            }
+        for at in () if jobs else span:
             value: Any = self.values[at]
-            if (size := type(value) is Picture and jpeg.size_of(value)) and (step := _one_step(fused, at, *size)):
+            if (size := jpeg.size_of(value) if type(value) is Picture else None) and (
+                step := _one_step(fused, at, *size)
+            ):
                 shape = step.new_height, step.new_width, 3
                 out = np.empty(shape, UINT8) if rest else self._batch.slot(at, shape, UINT8)
-                jobs[at] = cast(bytes, value.data), out, step
+                jobs[at] = cast(bytes, value.data), out, step, value.style.vouched
             else:
                 self._render(at)
         for (at, job), done in zip(jobs.items(), jpeg.decode(list(jobs.values())), strict=True):

@@ -1,25 +1,25 @@
 """A dataset as a feed."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from anyrec.codecs.picture import file_of
 from anyrec.codecs.picture_files import check_is_whole
-from anyrec.errors import DataError, RefusedError, UsageError, accessing, located, parsing
+from anyrec.errors import DataError, UsageError, accessing, parsing
+from anyrec.imaging import jpeg
 from anyrec.jobs.feed import Feed, Item
 from anyrec.keys import printable
 from anyrec.opening import open_source
 from anyrec.schema import Array, Key, Options, Picture
-from anyrec.sources.base import Source
+from anyrec.sources.base import Source, each_or_error
 from anyrec.sources.views import Selected
 from anyrec.threads import Pool
 from anyrec.writing.stored import stored_kinds, stored_window
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -67,32 +67,19 @@ class SourceFeed(Feed):
         return self._source.key(index) if self._source.keyed else None
 
     def load(self, indices: Array, pool: Pool) -> list[Item | DataError]:
-        def load(part: Array) -> list[Item | DataError]:
-            window = stored_window(self._source, part, pool)
-            return [self._item(index, key, sample) for index, (key, sample) in zip(part.tolist(), window, strict=True)]
+        return each_or_error(lambda part: list(starmap(Item, stored_window(self._source, part, pool))), indices)
 
-        return each_or_error(load, indices)
-
-    def _item(self, index: int, key: Key | None, sample: dict[str, Any]) -> Item | DataError:
-        try:
-            for value in sample.values():
-                if isinstance(value, Picture) and isinstance(value.data, bytes):
-                    check_is_whole(value.data)
-        except DataError as error:
-            return DataError(str(located(error, self._source.where(index))))
-        return Item(key, sample)
-
-
-def each_or_error(read: Callable[[Array], list[Result]], positions: Array) -> list[Result | DataError]:
-    """A result for each position, or the error that it alone gives. Halving finds the bad ones in few reads."""
-    try:
-        return list(read(positions))
-    except RefusedError:
-        raise
-    except DataError as error:
-        if len(positions) == 1:
-            return [DataError(str(error))]
-    return [result for half in np.array_split(positions, 2) for result in each_or_error(read, half)]
+    def check(self, indices: Array, items: list[Item | DataError]) -> list[Item | DataError]:
+        for at, item in enumerate(items):
+            try:
+                for value in () if isinstance(item, DataError) else item.sample.values():
+                    if isinstance(value, Picture) and isinstance(value.data, bytes):
+                        if not (jpeg.measure(value.data) and value.data.endswith(b"\xff\xd9")):
+                            check_is_whole(value.data)
+                        value.data, value.swapped = file_of(value), False
+            except DataError as error:
+                items[at] = DataError(f"{self._source.where(indices[at])}: {error}")
+        return items
 
 
 def _not_excluded(source: Source, listing: Path) -> Array:
@@ -105,6 +92,8 @@ def _not_excluded(source: Source, listing: Path) -> Array:
             if is_json
             else [{"key": line.strip()} for line in text.splitlines() if line.strip()]
         )
+    if not entries and not is_json:
+        raise DataError(f"{listing} is empty; write the list again, or leave --exclude out")
     kept = np.ones(len(source), bool)
     for entry in entries:
         key, position = entry["key"], entry.get("position", len(source))

@@ -11,11 +11,10 @@ import xxhash
 from anyrec.codecs import cells
 from anyrec.codecs.picture_files import SUFFIXES, file_type
 from anyrec.errors import DataError, ExistsError, accessing
-from anyrec.jobs.convert import each_or_error
 from anyrec.keys import as_bytes, printable
 from anyrec.progress import progress
 from anyrec.schema import Absent, Key, kind_of
-from anyrec.sources.base import Source
+from anyrec.sources.base import Source, each_or_error
 from anyrec.threads import Pool
 from anyrec.writing.sinks import main_first
 from anyrec.writing.staging import Staging

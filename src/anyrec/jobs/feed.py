@@ -40,4 +40,8 @@ class Feed(ABC):
 
     @abstractmethod
     def load(self, indices: Array, pool: Pool) -> list[Item | DataError]:
-        """An error names its input."""
+        """An error names its input. Chunks are loaded one at a time, as threads would only fight over the GIL."""
+
+    @abstractmethod
+    def check(self, indices: Array, items: list[Item | DataError]) -> list[Item | DataError]:
+        """The heavy part of the work on a loaded chunk, which runs on all cores."""

@@ -2,26 +2,31 @@
 
 import dataclasses
 import marshal
+import mmap
 import os
 import tempfile
-import weakref
+import time
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 
 from anyrec.codecs.picture import describe
-from anyrec.codecs.picture_files import SUFFIXES, check_decodes, header
-from anyrec.errors import DataError, NotFoundError, UsageError, located
+from anyrec.codecs.picture_files import SUFFIXES, header
+from anyrec.errors import DataError, NotFoundError, UsageError
+from anyrec.imaging.faults import faults
 from anyrec.jobs.feed import Feed, Item
 from anyrec.jobs.lists import Lst, Parser, Row, Table
 from anyrec.jobs.trees import Companions, class_names, files_below
 from anyrec.schema import Array, Picture, Style
 from anyrec.threads import Pool
+
+PACKED = Style(exif=True, vouched=True)  # by `check`, before it is written
+SLOW_READ = 200e-6  # seconds
 
 
 @dataclass(frozen=True)
@@ -45,20 +50,19 @@ class _Spool:
     """Rows in a temporary file, so that a long list takes eight bytes of memory per row."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self._file, self._bounds, digest = tempfile.TemporaryFile(), array("q", [0]), xxhash.xxh3_128()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        for row in rows:
-            self._bounds.append(self._bounds[-1] + self._file.write(data := marshal.dumps(tuple(row), 2)))
-            digest.update(data)
-        self._file.flush()
-        self.digest = digest.hexdigest()
+        self._bounds = array("q", [0])
+        with tempfile.TemporaryFile() as file:
+            for row in rows:
+                self._bounds.append(self._bounds[-1] + file.write(marshal.dumps(tuple(row), 2)))
+            file.flush()
+            self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if len(self) else b""
+        self.digest = xxhash.xxh3_128_hexdigest(self._data)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
     def __getitem__(self, index: int) -> Row:
-        start, end = self._bounds[index], self._bounds[index + 1]
-        return Row(*marshal.loads(os.pread(self._file.fileno(), end - start, start)))
+        return Row._make(marshal.loads(self._data[self._bounds[index] : self._bounds[index + 1]]))
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))
@@ -138,48 +142,66 @@ class FileFeed(Feed):
     def version(self, indices: Array) -> object:
         digest = xxhash.xxh3_128()
         for index in indices.tolist():
-            with suppress(OSError, DataError):  # loading reports it
+            try:
                 for status in map(os.stat, self._paths(self._rows[index]).values()):
                     digest.update(b"%d %d %d %d," % (index, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            except (OSError, ValueError):
+                continue  # loading reports it
         return digest.hexdigest()
 
     def key(self, index: int) -> str:
         return self._rows[index].key
 
     def _paths(self, row: Row) -> dict[str, str]:
-        path = os.path.join(self._root, row.path)
-        relative = os.path.relpath(path, self._root) if self._companions and os.path.isabs(row.path) else row.path
+        path = row.path if row.path.startswith("/") else f"{self._root}/{row.path}"
+        if not self._companions:
+            return {self._field: path}
+        relative = os.path.relpath(path, self._root) if os.path.isabs(row.path) else row.path
         return {self._field: path} | {name: tree.of(relative) for name, tree in self._companions.items()}
 
     def load(self, indices: Array, pool: Pool) -> list[Item | DataError]:
-        return [self._item(self._rows[index]) for index in indices.tolist()]
+        rows = [self._rows[index] for index in indices.tolist()]
+        items, waits = [], []
+        for row in rows[:3]:
+            start = time.perf_counter()
+            items.append(self._item(row))
+            waits.append(time.perf_counter() - start)
+        # Threads pay only where a read waits, as on a cold disk or NFS.
+        return items + (pool.map(self._item, rows[3:]) if min(waits) > SLOW_READ else [*map(self._item, rows[3:])])
 
     def _item(self, row: Row) -> Item | DataError:
         try:
             sample = {name: self._value(name, path) for name, path in self._paths(row).items()}
-            for name in self._companions:
-                if name in ("mask", *self.masks) or self._field in ("mask", *self.masks):
-                    _check_same_size(sample[self._field], sample[name], name)
-            return Item(
-                row.key, sample | {name: parse(row.cells[name]) for name, parse in self._parsers.items()}, row.number
-            )
+            cells = {name: parse(row.cells[name]) for name, parse in self._parsers.items()}
+            return Item(row.key, sample | cells, row.number)
         except DataError as error:
-            where = (
-                f"{self._files.source}, line {row.line} ({row.path})"
-                if row.line
-                else os.path.join(self._root, row.path)
-            )
-            return DataError(str(located(error, where)))
+            return self._located(error, row)
 
     def _value(self, name: str, path: str) -> Picture | bytes:
-        data = _read(path)
-        if name == "data" or (name != self._field and not path.lower().endswith(SUFFIXES)):
-            return data
-        try:
-            check_decodes(data)
-        except DataError as error:
-            raise error if name == self._field else located(error, path) from None
-        return Picture(data, style=Style(exif=True))
+        is_picture = name != "data" and (name == self._field or path.lower().endswith(SUFFIXES))
+        return Picture(_read(path), style=PACKED) if is_picture else _read(path)
+
+    def check(self, indices: Array, items: list[Item | DataError]) -> list[Item | DataError]:
+        pictures = [
+            (at, name, value)
+            for at, item in enumerate(items)
+            if isinstance(item, Item)
+            for name, value in item.sample.items()
+            if isinstance(value, Picture)
+        ]
+        found = faults([cast(bytes, picture.data) for _, _, picture in pictures])
+        for (at, name, picture), fault in zip(pictures, found, strict=True):
+            if isinstance(item := items[at], Item) and name != self._field:
+                is_mask = not {name, self._field}.isdisjoint(("mask", *self.masks))
+                fault = fault or (_size_fault(item.sample[self._field], picture) if is_mask else None)
+                fault = fault and DataError(f"its {name}: {fault}")
+            if fault and isinstance(item, Item):
+                items[at] = self._located(fault, self._rows[indices[at]])
+        return items
+
+    def _located(self, error: DataError, row: Row) -> DataError:
+        where = f"{self._files.source}, line {row.line} ({row.path})" if row.line else f"{self._root}/{row.path}"
+        return DataError(f"{where}: {error}")
 
 
 def _read(path: str) -> bytes:
@@ -190,8 +212,7 @@ def _read(path: str) -> bytes:
         raise DataError(f"cannot read the file ({error})") from None
 
 
-def _check_same_size(first: Any, second: Any, name: str) -> None:
-    if isinstance(first, Picture) and isinstance(second, Picture):
-        one, two = describe(first), describe(second)
-        if one[:2] != two[:2]:
-            raise DataError(f"its size is {one.width}x{one.height}, but that of its {name} is {two.width}x{two.height}")
+def _size_fault(first: Any, second: Picture) -> DataError | None:
+    if isinstance(first, Picture) and (one := describe(first))[:2] != (two := describe(second))[:2]:
+        return DataError(f"the size is {two.width}x{two.height}, but the picture's is {one.width}x{one.height}")
+    return None

@@ -22,7 +22,7 @@ from anyrec.order import permuted, shares
 from anyrec.progress import progress
 from anyrec.schema import Array
 from anyrec.storage.places import is_url
-from anyrec.threads import SERIAL, Pool
+from anyrec.threads import Pool
 from anyrec.writing.staging import Staging
 from anyrec.writing.writer import Writer, sink_for
 
@@ -187,25 +187,11 @@ class Transfer:
     def _pour(self, indices: Array, writer: Writer) -> None:
         feed, shaping = self.feed, self.shaping
         repeats = self._repeats if shaping.shards or shaping.splits else set()
-        step = max(
-            1,
-            min(WINDOW_BYTES // feed.item_bytes, 4096)
-            if feed.shares_reads
-            else min(CHUNK_BYTES // feed.item_bytes, 256),
-        )
-        chunks = (indices[start : start + step] for start in range(0, len(indices), step))
-        with (
-            Pool(self.threads) as pool,
-            Pool(1) as reader,
-            progress(f"writing {writer.path.name}", len(indices)) as advance,
-        ):
-            # Where samples share chunks, the threads share one large window; else each takes a few samples.
-            loaded = (
-                reader.ahead(partial(self._load, pool=pool), chunks, 1)
-                if feed.shares_reads
-                else pool.ahead(self._load, chunks)
-            )
-            for chunk in loaded:
+        step = min(WINDOW_BYTES // feed.item_bytes, 4096) if feed.shares_reads else CHUNK_BYTES // feed.item_bytes
+        chunks = np.split(indices, range(0, len(indices), max(1, step if feed.shares_reads else min(step, 256)))[1:])
+        with Pool(self.threads) as pool, progress(f"writing {writer.path.name}", len(indices)) as advance:
+            loaded = ((chunk, feed.load(chunk, pool)) for chunk in chunks if len(chunk))
+            for chunk in pool.ahead(lambda pair: self._checked(*pair), loaded, 1 if feed.shares_reads else 0):
                 for index, item in chunk:
                     try:
                         if isinstance(item, DataError):
@@ -215,16 +201,17 @@ class Transfer:
                         number = None if self.append or shaping.renumber else item.number
                         writer.write(item.sample, None if shaping.renumber else item.key, index_key=number)
                     except DataError as error:
-                        if not shaping.skip_errors:
-                            renumber = ", or --renumber to drop the keys" * ("keys must differ" in str(error))
-                            raise DataError(
-                                f"{error}. Pass --on-error skip to leave such samples out{renumber}"
-                            ) from None
-                        writer.skip(str(error))
+                        self._skip(error, writer)
                 advance(len(chunk))
 
-    def _load(self, indices: Array, pool: Pool = SERIAL) -> list[tuple[int, Item | DataError]]:
-        items = self.feed.load(indices, pool)
+    def _skip(self, error: DataError, writer: Writer) -> None:
+        if not self.shaping.skip_errors:
+            renumber = ", or --renumber to drop the keys" * ("keys must differ" in str(error))
+            raise DataError(f"{error}. Pass --on-error skip to leave such samples out{renumber}") from None
+        writer.skip(str(error))
+
+    def _checked(self, indices: Array, items: list[Item | DataError]) -> list[tuple[int, Item | DataError]]:
+        items = self.feed.check(indices, items)
         return list(zip(indices.tolist(), map(self._recoded, items) if self.shaping.recoding else items, strict=True))
 
     def _recoded(self, item: Item | DataError) -> Item | DataError:

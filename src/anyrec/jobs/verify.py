@@ -15,11 +15,11 @@ from anyrec.containers.variables import Variables
 from anyrec.dialects.own import ledger_of
 from anyrec.errors import DataError, UsageError, accessing
 from anyrec.jobs import cluster
-from anyrec.jobs.convert import Datasets, each_or_error
+from anyrec.jobs.convert import Datasets
 from anyrec.keys import NumberKeys, printable
 from anyrec.progress import progress
 from anyrec.schema import Array
-from anyrec.sources.base import Source
+from anyrec.sources.base import Source, each_or_error
 from anyrec.storage.file import File
 from anyrec.storage.places import data_files
 from anyrec.threads import SERIAL, Pool

@@ -23,6 +23,7 @@ AnyOp = Op | Callable[[Any, np.random.Generator], Any]
 Ops = Mapping[Any, AnyOp | Sequence[AnyOp]]
 
 BATCHES_AHEAD = 3
+WINDOW_BYTES = 10**9
 LARGE_BATCH = 32 << 20  # in bytes; one fewer of these is made ahead
 MOST_TRIES = 100
 OPS, FILL_INS = 1, 2  # keep the random streams apart
@@ -54,7 +55,7 @@ class Loader:
         sampler: Sampler | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         with_index: bool = False,
-        window_bytes: int = 10**9,
+        window_bytes: int = WINDOW_BYTES,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise UsageError(f"Loader takes a dataset from anyrec.open(), not a {type(dataset).__name__}")

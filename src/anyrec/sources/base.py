@@ -1,14 +1,15 @@
 """The contract between formats and everything above them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
 
 from anyrec.containers.variables import Tile
+from anyrec.errors import DataError, RefusedError
 from anyrec.imaging.batch import stack
 from anyrec.imaging.render import Drawn, Rendering
 from anyrec.keys import as_number
@@ -18,6 +19,8 @@ from anyrec.storage.file import File
 from anyrec.threads import Pool
 
 Fields = Sequence[str] | None  # None is every field, also one that only some records have
+
+Result = TypeVar("Result")
 
 WINDOW_BYTES = 128 << 20  # for passes over a whole source
 MOST_IN_WINDOW = 4096
@@ -42,6 +45,7 @@ class Source(ABC):
     side_files: Sequence[File] = ()
     styles: Mapping[str, Style] = {}  # where the dialect's pictures have a default other than "stored"
     left_out: Sequence[str] = ()  # variables that are not part of the samples
+    manifest: Mapping[str, Any] = {}  # of a file that anyrec wrote
     keyed = False  # whether keys are more than positions
     masks: Sequence[str] = ()  # fields known to hold class ids
     group: str | None = None  # the struct whose members are the fields
@@ -151,6 +155,7 @@ class View(Source):
         self.inner = inner
         self.classes, self.origins, self.side_files = inner.classes, inner.origins, inner.side_files
         self.styles, self.left_out, self.keyed = inner.styles, inner.left_out, inner.keyed
+        self.manifest = inner.manifest
 
     # These two wait until they are asked for, since a mapped source must run its function to know them.
     @cached_property
@@ -187,6 +192,18 @@ class View(Source):
 
     def shares_reads(self) -> bool:
         return self.inner.shares_reads()
+
+
+def each_or_error(read: Callable[[Array], list[Result]], positions: Array) -> list[Result | DataError]:
+    """A result for each position, or the error that it alone gives. Halving finds the bad ones in few reads."""
+    try:
+        return list(read(positions))
+    except RefusedError:
+        raise
+    except DataError as error:
+        if len(positions) == 1:
+            return [DataError(str(error))]
+    return [result for half in np.array_split(positions, 2) for result in each_or_error(read, half)]
 
 
 def joined(parts: Sequence[Column]) -> Column:

@@ -1,5 +1,6 @@
 """What anyrec wrote: its keys and class names come from the ledger, and each value is checked against it."""
 
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,12 @@ class Checked(Source):
         self.ledger, self._held, self._name, self._checksums = ledger, held, data_name, checksums
         self._fields = {field["name"]: {**field, "number": at} for at, field in enumerate(manifest["fields"])}
         self.schema, self.classes, self.keyed = schema_of(ledger), manifest["classes"], manifest["keyed"]
+        self.manifest = manifest
         self.side_files = [*(held.side_files if held else ()), ledger.file]
-        self.styles = {name: Style(field["mode"], field["exif"]) for name, field in self._fields.items()}
+        self.styles = {
+            name: Style(field["mode"], field["exif"], vouched=field["decodes"] and checksums)
+            for name, field in self._fields.items()
+        }
         self.masks = [name for name, field in self._fields.items() if field["mask"]]
 
     def __len__(self) -> int:
@@ -83,14 +88,17 @@ class Checked(Source):
         if kind == "array" and isinstance(column[0], bytes):
             column = self._decoded(name, column, positions)
         if self._checksums:
-            self._require(table[f"crc{number}"][positions] == list(map(_checksum, column)), positions, name)
+            checksums = np.fromiter(map(crc32 if isinstance(column[0], bytes) else _checksum, column), np.uint32)
+            self._require(table[f"crc{number}"][positions] == checksums, positions, name)
         return self._decoded(name, column, positions) if isinstance(column[0], bytes) else column
 
     def _decoded(self, name: str, column: Column, positions: Array) -> list[Any]:
-        kind, swapped, values = self.schema[name].kind, self._fields[name].get("swapped", False), []
+        kind, values = self.schema[name].kind, []
+        if kind == "picture":
+            return list(map(Picture, column, repeat(self._fields[name].get("swapped", False))))
         try:
             for cell in column:
-                values.append(Picture(cell, swapped) if kind == "picture" else cells.decode(kind, cell))
+                values.append(cells.decode(kind, cell))
         except DataError as error:
             raise located(error, self.where(positions[len(values)])) from None
         return values

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -33,9 +34,13 @@ class Opened(View):
 
     def _style(self, name: str) -> Style:
         default, mode, exif = self.inner.styles.get(name, Style()), self._options.mode, self._options.exif
-        return Style(
-            "mask" if name in self._masks else mode or default.mode, default.exif if exif is None else exif, bool(mode)
-        )
+        chosen = "mask" if name in self._masks else mode or default.mode
+        return Style(chosen, default.exif if exif is None else exif, bool(mode), default.vouched)
+
+    def widen(self, name: str) -> None:
+        """Give a field in RGB by default, because other shards hold it in other modes."""
+        if name in self.styles and self.styles[name].mode == "stored" and self._options.mode is None:
+            self.styles = {**self.styles, name: self.styles[name]._replace(mode="RGB")}
 
     def entry(self, kind: str, field: str) -> Entry:
         """The place in the cache for something derived from one field."""
@@ -43,6 +48,11 @@ class Opened(View):
         return Entry(
             kind, origin.files, (origin.dialect, field, self.styles[field], replace(self._options, fields=None))
         )
+
+    def samples_entry(self, root: Path) -> Entry:
+        """The place of all decoded samples."""
+        origin = self.origins[0]
+        return Entry("samples", origin.files, (origin.dialect, self.styles, self._options), root)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         columns = self.inner.fetch(positions, self._default if fields is None else fields, pool)
@@ -52,11 +62,12 @@ class Opened(View):
         return columns
 
     def _dress(self, column: list[object], style: Style) -> None:
-        for at, value in enumerate(column):
-            if isinstance(value, Picture):
+        for value in column:
+            if type(value) is Picture:
                 value.style = style
-                if self._options.mode == "encoded":
-                    column[at] = value.data if isinstance(value.data, bytes) else file_of(value)
+        for at, value in enumerate(column if self._options.mode == "encoded" else ()):
+            if isinstance(value, Picture):
+                column[at] = value.data if isinstance(value.data, bytes) else file_of(value)
 
     def identity(self) -> object:
         return Source.identity(self)

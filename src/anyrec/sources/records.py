@@ -45,12 +45,14 @@ class RecordsBase(Source):
         return self.records.file.size // max(1, len(self)) + 256
 
     def decoded(self, rows: Array, decode: Callable[[bytes], Any]) -> list[Any]:
-        values = []
-        for record in self.records.read(rows):
-            try:
-                values.append(decode(record))
-            except Exception as error:
-                raise located(error, self.records.where(rows[len(values)])) from error
+        records = self.records.read(rows)
+        if decode is bytes:
+            return records
+        values: list[Any] = []
+        try:
+            values.extend(map(decode, records))
+        except Exception as error:
+            raise located(error, self.records.where(rows[len(values)])) from error
         return values
 
 

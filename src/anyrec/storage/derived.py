@@ -5,8 +5,10 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -24,8 +26,9 @@ ABOUT = "anyrec-cache.json"
 log = logging.getLogger("anyrec")
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("ANYREC_CACHE") or platformdirs.user_cache_dir("anyrec")).expanduser().absolute()
+def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
+    folder = chosen or os.environ.get("ANYREC_CACHE") or platformdirs.user_cache_dir("anyrec")
+    return Path(folder).expanduser().absolute()
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,16 @@ class Entry:
         except (OSError, ValueError):
             return False
 
+    def is_to_build(self) -> bool:
+        """Whether it is missing, and no other process is filling it."""
+        lock = _lock_of(self.path)
+        with suppress(BlockingIOError):
+            if lock.exists():
+                with locked(lock, wait=False):
+                    lock.unlink()
+            return not self.is_whole()
+        return False
+
     def ensure(self, fill: Callable[[Path], None]) -> Path:
         """The entry's folder. One process fills it while the others wait, and it appears whole."""
         path = self.path
@@ -58,7 +71,7 @@ class Entry:
             return path
         subject = path.name.rpartition("-")[0]
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock, draft = path.with_name(f"{subject}.lock"), path.with_name(f"{subject}-draft")
+        lock, draft = _lock_of(path), path.with_name(f"{subject}-draft")
         with locked(lock, wait=True):
             try:
                 if not self.is_whole():
@@ -101,12 +114,30 @@ def load(path: Path) -> Array:
     return np.asarray(np.load(path, mmap_mode="r" if path.stat().st_size > MAPPED_ABOVE else None))
 
 
-def entries(root: Path) -> Iterator[dict[str, object]]:
+def entries(root: Path) -> Iterator[dict[str, Any]]:
     """What a cache folder holds. Anything that anyrec did not put there is passed over."""
     for marker in sorted(root.glob(f"*/{ABOUT}")):
         about = json.loads(marker.read_bytes() or "{}")
         size = sum(path.stat().st_size for path in marker.parent.iterdir())
         yield {"path": str(marker.parent), "kind": about.get("kind"), "files": about.get("files", []), "bytes": size}
+
+
+def remove_entries(root: Path, sources: Sequence[str]) -> list[dict[str, Any]]:
+    """All entries, or those made from files at or below `sources`. One that is being filled stays."""
+    removed = []
+    for entry in entries(root):
+        if not sources or any(f"{file}/".startswith(f"{source}/") for file in entry["files"] for source in sources):
+            lock = _lock_of(Path(entry["path"]))
+            with suppress(BlockingIOError), locked(lock, wait=False):
+                shutil.rmtree(entry["path"])
+                lock.unlink()
+                removed.append(entry)
+    return removed
+
+
+def _lock_of(entry: Path) -> Path:
+    """All versions of one subject share it."""
+    return entry.with_name(entry.name.rpartition("-")[0] + ".lock")
 
 
 def _hash(value: object) -> str:

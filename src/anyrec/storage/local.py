@@ -5,6 +5,7 @@ import stat
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 from anyrec.errors import FormatError, StorageError, accessing
 from anyrec.storage.file import File
@@ -49,20 +50,30 @@ class LocalFile(File):
             oldest.close()
         return descriptor
 
+    def announce(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:
+        """For those who read the file through a map, which outlives its name."""
+        with suppress(FileNotFoundError):
+            descriptor = self._descriptor or self._open()
+            _announce(descriptor.number, offsets, sizes)
+
     def _read(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         with accessing(self.name):
             descriptor = self._descriptor or self._open()
             number = descriptor.number
-            if len(offsets) > 1 and hasattr(os, "posix_fadvise") and not _seem_cached(number, offsets, sizes):
-                # Announcing all ranges first lets a cold disk fetch them at once.
-                for offset, size in zip(offsets, sizes, strict=True):
-                    os.posix_fadvise(number, offset, size or 1, os.POSIX_FADV_WILLNEED)
+            _announce(number, offsets, sizes)
             pread = os.pread if max(sizes, default=0) <= LARGEST_READ else _pread_in_parts
             parts = [pread(number, size, offset) for offset, size in zip(offsets, sizes, strict=True)]
             status = os.fstat(number)
         if (status.st_size, status.st_mtime_ns, sum(map(len, parts))) != (self.size, self._modified, sum(sizes)):
             raise StorageError(f"{self.name} changed after it was opened; open it again once nothing writes to it")
         return parts
+
+
+def _announce(number: int, offsets: Sequence[int], sizes: Sequence[int]) -> None:
+    """Naming all ranges first lets a cold disk fetch them at once."""
+    if len(offsets) > 1 and hasattr(os, "posix_fadvise") and not _seem_cached(number, offsets, sizes):
+        for offset, size in zip(offsets, sizes, strict=True):
+            os.posix_fadvise(number, offset, size or 1, os.POSIX_FADV_WILLNEED)
 
 
 def _seem_cached(number: int, offsets: Sequence[int], sizes: Sequence[int]) -> bool:

@@ -55,7 +55,7 @@ class Draft:
                 Account.of(name, self._about.kinds.get(name) or kind_of(value)) for name, value in sample.items()
             ]
             held = self._sink.held({account.name: account.kind for account in accounts})
-        if len(sample) != len(accounts) or not all(account.name in sample for account in accounts):
+        if sample.keys() != {account.name for account in accounts}:
             raise DataError(f"the sample has the fields {list(sample)}, but the first had {[a.name for a in accounts]}")
         entry = self._entry(key, index_key, {account.name: account.cell(sample[account.name]) for account in accounts})
         store = self._sink.prepare(entry, held)

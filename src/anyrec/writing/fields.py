@@ -10,9 +10,11 @@ from deflate import crc32
 from anyrec.codecs import cells
 from anyrec.codecs.picture_files import file_type, header, orientation
 from anyrec.errors import DataError
+from anyrec.imaging import jpeg
 from anyrec.schema import Kind, Picture, Style, kind_of
 
 EXACT_IN_FLOAT = 2**53
+_PLAIN = {Picture, bytes, str, int, float, bool}
 
 
 class Cell(NamedTuple):
@@ -38,6 +40,7 @@ class Account:
     styles: list[str] = field(default_factory=list)  # the default modes of pictures that came from a dataset
     exif: bool | None = None  # settled by the first picture that it would turn
     default_exif: bool = True
+    vouched: bool = True
 
     @classmethod
     def of(cls, name: str, kind: Kind) -> "Account":
@@ -62,8 +65,8 @@ class Account:
     def _check_exact(self, number: Any) -> None:
         if isinstance(number, int) and not -(2**63) <= number < 2**63:
             raise DataError(f"the field {self.name!r} holds {number}, which does not fit 64 bits")
-        dtypes = {*self.dtypes, _dtype_of(number)}
-        if len(dtypes) > 1 and np.result_type(*dtypes).kind not in "biu" and (self.has_huge_int or _is_huge(number)):
+        is_huge = self.has_huge_int or _is_huge(number)
+        if is_huge and np.result_type(*self.dtypes, _dtype_of(number)).kind not in "biu":
             raise DataError(f"the field {self.name!r} mixes floats with integers above 2^53, which would be rounded")
 
     def note(self, cell: Cell) -> None:
@@ -84,9 +87,13 @@ class Account:
     def _note_picture(self, data: bytes, style: Style) -> None:
         self.pictures += 1
         self.default_exif = style.exif
+        self.vouched &= style.vouched
         _add(self.styles, style.mode)
-        if self.exif is None and _is_turned(data):
+        _, _, components, may_be_turned = jpeg.measure(data) or (0, 0, 0, True)
+        if self.exif is None and may_be_turned and _is_turned(data):
             self.exif = style.exif
+        if components == 3:  # the usual case, which needs no second look
+            return _add(self.modes, "RGB")
         try:
             mode = header(data).mode
             _add(self.modes, "L" if mode.startswith("I;16") else mode)
@@ -112,12 +119,15 @@ class Account:
             "mode": "RGB" if len(self.modes) > 1 or "RGB" in self.styles else "stored",
             "modes": sorted(self.modes),
             "exif": self.default_exif if self.exif is None else self.exif,
+            "decodes": is_picture and self.vouched and self.pictures == self.count,
             "mask": self.name in masks or "mask" in self.styles,
         }
 
 
 def as_storable(sample: Mapping[str, Any]) -> dict[str, Any]:
     """Tensors and Pillow images become arrays."""
+    if type(sample) is dict and sample and "" not in sample and _are_plain(sample):
+        return sample
     if not isinstance(sample, Mapping) or not sample or not all(isinstance(name, str) and name for name in sample):
         raise DataError(f"a sample is a dict with one or more named fields, not {str(sample)[:80]}")
     stored = {}
@@ -126,6 +136,10 @@ def as_storable(sample: Mapping[str, Any]) -> dict[str, Any]:
             value = np.asarray(value)
         stored[name] = value[()] if isinstance(value, np.ndarray) and not value.ndim else value
     return stored
+
+
+def _are_plain(sample: dict[str, Any]) -> bool:
+    return {str}.issuperset(map(type, sample)) and _PLAIN.issuperset(map(type, sample.values()))
 
 
 def _is_turned(data: bytes) -> bool:
@@ -140,7 +154,7 @@ def _dtype_of(number: Any) -> str:
 
 
 def _is_huge(number: Any) -> bool:
-    return isinstance(number, int | np.integer) and abs(int(number)) > EXACT_IN_FLOAT
+    return isinstance(number, (int, np.integer)) and abs(int(number)) > EXACT_IN_FLOAT
 
 
 def _add(seen: list[Any], value: Any) -> None:

@@ -120,6 +120,8 @@ class RecSink(Sink):
 
 def _header_label(label: Any) -> float | Array:
     """The ledger has the exact label. Where float32 would make it another class, MXNet gets NaN instead."""
+    if type(label) is int and abs(label) <= irheader.EXACT_UP_TO:
+        return label
     if isinstance(label, np.ndarray) and label.ndim == 1 and label.dtype.kind in "biuf":
         with np.errstate(over="ignore"):
             narrow = label.astype("<f4")

@@ -140,13 +140,14 @@ class Writer:
     def write(self, sample: Mapping[str, Any], key: Key | None = None, *, index_key: int | None = None) -> None:
         """After a DataError the writer is as before. `index_key` is the sample's number in a RecordIO index."""
         draft = self._active()
-        with self._guard():
-            try:
-                draft.add(as_storable(sample), key, index_key)
-            except DataError as error:
-                raise located(
-                    error, f"{self.path}, " + (f"sample {draft.count}" if key is None else f"key {key!r}")
-                ) from None
+        try:
+            draft.add(as_storable(sample), key, index_key)
+        except DataError as error:
+            where = f"sample {draft.count}" if key is None else f"key {key!r}"
+            raise located(error, f"{self.path}, {where}") from None
+        except BaseException:
+            with self._guard():  # only now, as entering it for each sample is slow
+                raise
 
     def skip(self, reason: str) -> None:
         """Count a sample as done without writing it."""

@@ -54,7 +54,7 @@ def save(feed: SourceFeed, writer: Writer, report: Report) -> None:
     writer.about.kinds |= feed.kinds
     with Pool() as pool, progress("saving", len(feed)) as advance:
         for window in np.array_split(np.arange(len(feed)), max(1, len(feed) * feed.item_bytes >> 27)):
-            for position, item in zip(window.tolist(), feed.load(window, pool), strict=True):
+            for position, item in zip(window.tolist(), feed.check(window, feed.load(window, pool)), strict=True):
                 key = position if (own := feed.key(position)) is None else own
                 if isinstance(item, DataError):
                     report.lost.append(f"key {key!r}")

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from anyrec.codecs import irheader
-from anyrec.codecs.picture_files import check_decodes, check_is_whole, file_type
+from anyrec.codecs.picture_files import file_type
 from anyrec.codecs.protobuf import sagemaker_record
 from anyrec.containers.frames import HEAD, LONGEST, MAGIC, MAGIC_BYTES, SWEEP_BYTES, read_record
 from anyrec.dialects.base import mostly
 from anyrec.dialects.insightface import is_metadata
 from anyrec.errors import DataError
+from anyrec.imaging.faults import faults
 from anyrec.progress import progress
 from anyrec.schema import Array
 from anyrec.storage.file import File
@@ -115,9 +116,4 @@ def _judge(probes: list[bytes]) -> Judge:
 
 
 def _is_picture(data: bytes) -> bool:
-    try:
-        check_is_whole(data)
-        check_decodes(data)
-    except DataError:
-        return False
-    return True
+    return faults([data]) == [None]

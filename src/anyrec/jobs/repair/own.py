@@ -133,4 +133,6 @@ def _value(ledger: Ledger, held: Held, row: Row, number: int) -> tuple[Any, int 
     value = cells.decode(kind, cell)
     if row[f"crc{number}"] != (cells.array_checksum(value) if kind == "array" else crc32(cell)):
         raise DataError("it fails its checksum")
-    return Picture(cell, style=Style(field["mode"], field["exif"])) if kind == "picture" else value, index_key
+    return Picture(
+        cell, style=Style(field["mode"], field["exif"], vouched=field["decodes"])
+    ) if kind == "picture" else value, index_key

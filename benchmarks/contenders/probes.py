@@ -1,0 +1,52 @@
+"""Times one job in a fresh process, and prints that with its memory."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from turns import BATCH, peak_megabytes
+
+
+def start(path):
+    import anyrec
+
+    next(iter(anyrec.Loader(anyrec.open(path), BATCH, shuffle=True)))
+
+
+def epoch(path):
+    import anyrec
+
+    for _ in anyrec.Loader(anyrec.open(path), BATCH, shuffle=True):
+        pass
+
+
+def command(*arguments):
+    from anyrec.cli.main import app
+
+    with contextlib.redirect_stdout(sys.stderr):
+        app(arguments, standalone_mode=False)
+
+
+def keys(path):
+    """Then the memory that a forked worker does not share, after reading by position and key all over the file."""
+    import anyrec
+
+    before = time.perf_counter()
+    ds = anyrec.open(path)
+    ds.by_key(len(ds) // 2)
+    seconds = time.perf_counter() - before
+    if not os.fork():
+        for position in range(0, len(ds), len(ds) // 10_000):
+            ds.by_key(ds.keys[position])
+        own = int(Path("/proc/self/smaps_rollup").read_text().split("Private_Dirty:")[1].split()[0]) / 1024
+        print(json.dumps({"seconds": seconds, "worker_mb": own}), flush=True)
+        os._exit(0)
+    sys.exit(os.wait()[1])
+
+
+began = time.perf_counter()
+globals()[sys.argv[1]](*sys.argv[2:])
+print(json.dumps({"seconds": round(time.perf_counter() - began, 3), "peak_mb": round(peak_megabytes())}))
