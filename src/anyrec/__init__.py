@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from anyrec import ops
+from anyrec import ops, samplers
 from anyrec.containers.records import Records
 from anyrec.dataset import Dataset
 from anyrec.dialects.base import Dialect, Evidence, Strength
@@ -28,7 +28,8 @@ from anyrec.writing.writer import Writer
 __all__ = [
     "DataError", "Dataset", "Dialect", "Error", "Evidence", "ExistsError", "Field", "FormatError", "Loader",
     "MissingKeyError", "NotFoundError", "Options", "OutOfRangeError", "Picture", "RecordSource", "Records",
-    "RefusedError", "StorageError", "Strength", "UsageError", "Writer", "arrays", "concat", "open", "ops", "zip",
+    "RefusedError", "StorageError", "Strength", "UsageError", "Writer", "arrays", "concat", "open", "ops",
+    "samplers", "zip",
 ]  # fmt: skip
 
 

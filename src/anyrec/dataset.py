@@ -7,6 +7,7 @@ from typing import Any, Self, overload
 
 import numpy as np
 
+from anyrec import subsets
 from anyrec.errors import MissingKeyError, OutOfRangeError, PositionTypeError, UsageError
 from anyrec.schema import Array, Column, Columns, Field, Key
 from anyrec.sources.base import Source
@@ -141,6 +142,29 @@ class Dataset:
         """A view of the samples at these positions, or where a bool array is true."""
         return Dataset(Selected(self.source, self._positions(indices)))
 
+    def filter(self, test: Callable[[Any], Any] | None = None, /, **conditions: Any) -> "Dataset":
+        """A view of the samples whose columns meet every condition: a value, several, or a function of the column.
+
+        `test` gets the columns by name, and gives a bool for each sample.
+        """
+        kept = [subsets.meeting(self._column(name), condition) for name, condition in conditions.items()]
+        kept += [test(_Columns(self))] if test else []
+        if not kept or not all(np.asarray(part).dtype == bool and np.size(part) == len(self) for part in kept):
+            raise UsageError("filter takes conditions on whole columns, such as label=lambda labels: labels < 10")
+        return self.select(np.all([np.ravel(part) for part in kept], axis=0))
+
+    def split(
+        self, shares: Sequence[float], *, seed: int = 0, stratify: str | None = None, groups: str | Array | None = None
+    ) -> list["Dataset"]:
+        """Views that hold each sample once. A field can be spread in proportion, or keep its equal values together."""
+        strata, together = (
+            None if by is None else subsets.codes_of(self._column(by) if isinstance(by, str) else np.asarray(by), name)
+            for name, by in (("stratify", stratify), ("groups", groups))
+        )
+        if together is not None and len(together) != len(self):
+            raise UsageError(f"groups has {len(together)} values for {len(self)} samples")
+        return list(map(self.select, subsets.split(len(self), shares, seed, strata, together)))
+
     def map(self, function: Callable[[Any], Any]) -> "Dataset":
         """A view whose samples have passed through `function`."""
         return Dataset(Mapped(self.source, function))
@@ -190,6 +214,16 @@ class Dataset:
             _position(positions.min(), count), _position(positions.max(), count)
         positions = positions.astype(np.int64)
         return np.where(positions < 0, positions + count, positions)
+
+
+class _Columns(dict[str, Column]):
+    """Reads a column when it is asked for."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+
+    def __missing__(self, name: str) -> Column:
+        return self.setdefault(name, self._dataset.column(name))
 
 
 def _position(index: Any, count: int) -> int:

@@ -1,11 +1,23 @@
 """The errors that anyrec raises. Each also derives from the fitting built-in."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_PASSWORD = re.compile(r"(?<=://)[^/\s?]*@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?\S*?(?=[:;,.'\")]*(\s|$))")
+
+
+def redacted(text: str) -> str:
+    """Without the user, password and query of any URL in it."""
+    return _QUERY.sub(r"\1", _PASSWORD.sub("", text)) if "://" in text else text
+
 
 class Error(Exception):
-    """Base of every anyrec error."""
+    """Base of every anyrec error. No URL in its message keeps its credentials."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redacted(message))
 
 
 class UsageError(Error, ValueError):

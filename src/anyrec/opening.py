@@ -17,6 +17,7 @@ from anyrec.dialects import own
 from anyrec.dialects.base import Dialect, detect, named
 from anyrec.errors import DataError, FormatError, StorageError, UsageError, accessing
 from anyrec.schema import MODES, Array, Column, Options
+from anyrec.sources import shards
 from anyrec.sources.base import Origin, Source, View
 from anyrec.sources.cached import cached
 from anyrec.sources.joins import Joined, Zipped
@@ -64,9 +65,13 @@ def open_source(
     parts: list[Opened] = []
     for location in locations:
         with accessing(location):
-            files, _ = data_files(location)
+            files, is_folder = data_files(location)
         index = one_file(options.index) if options.index else None
-        parts += [open_container(container_of(file, index), options, dialect) for file in files]
+        found = [open_container(container_of(file, index), options, dialect) for file in files]
+        if is_folder:
+            shards.check_complete(found)
+        parts += found
+    shards.agree_on_modes(parts)
     if options.index and len(parts) > 1:
         raise UsageError("index= belongs to one RecordIO file, but several were named")
     whole = _joined(parts)

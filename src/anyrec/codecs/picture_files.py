@@ -170,11 +170,11 @@ def _bits(image: "ImageFile") -> int:
 
 
 def _pillow(data: bytes) -> "ImageFile":
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     if file_type(data) is None:
         raise DataError(f"not a JPEG, PNG, WebP, GIF, TIFF, BMP or PPM picture: it starts with {data[:12]!r}")
     try:
         return Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise DataError("the picture's header is damaged or cut short") from None

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from anyrec.errors import DataError, StorageError, UsageError, accessing
-from anyrec.jobs import cluster
+from anyrec.errors import DataError, StorageError, UsageError, accessing, redacted
+from anyrec.jobs import cluster, upload
 from anyrec.jobs.convert import Datasets
 from anyrec.jobs.feed import Feed, Item
 from anyrec.jobs.pack import Files
@@ -22,6 +22,7 @@ from anyrec.order import permuted, shares
 from anyrec.progress import progress
 from anyrec.schema import Array
 from anyrec.storage.places import is_url
+from anyrec.storage.servers import is_http
 from anyrec.threads import Pool
 from anyrec.writing.staging import Staging
 from anyrec.writing.writer import Writer, sink_for
@@ -71,7 +72,7 @@ class Transfer:
 
     @cached_property
     def feed(self) -> Feed:
-        with accessing(self.inputs):
+        with accessing("the source"):
             return self.inputs.open()
 
     @cached_property
@@ -86,6 +87,8 @@ class Transfer:
 
     def run(self, *, scheduler: str | None = None, only_shard: int | None = None) -> dict[str, Any]:
         folder, name = os.path.split(self.destination)
+        if is_http(folder):
+            raise UsageError(f"{self.destination} cannot be written over HTTP; name an object store, such as s3://")
         shaping, datasets, sink = self.shaping, self.datasets, sink_for(name, self.shaping.dialect)
         shards: list[int | None] = list(range(shaping.shards)) if shaping.shards else [None]
         pieces = [Piece(dataset, split, shard) for split, dataset in enumerate(datasets) for shard in shards]
@@ -98,13 +101,15 @@ class Transfer:
         )
         own = [piece for piece in pieces if only_shard in (None, piece.shard)]
         committed = True
-        if pieces == [Piece(name)]:
+        if is_url(folder):
+            outcomes, committed = self._write_remote(pieces, own, scheduler)
+        elif pieces == [Piece(name)]:
             outcomes = [self.write(pieces[0], Path(self.destination), overwrite=self.overwrite)]
         else:
             with accessing(self.destination):
                 outcomes, committed = self._write_together(pieces, own, names, scheduler)
         return {
-            "datasets": [os.path.join(folder, dataset) for dataset in datasets],
+            "datasets": [redacted(os.path.join(folder, dataset)) for dataset in datasets],
             "samples": sum(outcome.samples for outcome in outcomes),
             "classes": len(self.feed.classes or ()),
             "skipped": [message for outcome in outcomes for message in outcome.skipped],
@@ -140,6 +145,35 @@ class Transfer:
         finally:
             staging.release(keep=keep)
         return outcomes, True
+
+    def _write_remote(self, pieces: list[Piece], own: list[Piece], scheduler: str | None) -> tuple[list[Outcome], bool]:
+        """Shards go straight to their places. Until all are there, their folder is refused as incomplete."""
+        mine = {self._set_of(piece) for piece in pieces}
+        for url in dict.fromkeys(map(self._url, self.datasets)):
+            shard = (manifest_at(url) or {}).get("shard") if self.shaping.shards else None
+            if not (self.overwrite or (shard and shard[2] in mine)):
+                upload.check_free(url, but_shards=bool(self.shaping.shards and not shard))
+        outcomes = cluster.run(self._upload, own, scheduler)
+        for piece in set(pieces) - set(own):
+            if (manifest_at(self._url(self.place(piece))) or {}).get("shard", [None])[-1] != self._set_of(piece):
+                return outcomes, False
+        for url in map(self._url, self.datasets):
+            wanted = f"-of-{self.shaping.shards:05d}." if self.shaping.shards else None
+            upload.remove_other_shards(url, wanted)
+        return outcomes, True
+
+    def _url(self, name: str) -> str:
+        return f"{os.path.dirname(self.destination)}/{name}"
+
+    def _upload(self, piece: Piece) -> Outcome:
+        url = self._url(self.place(piece))
+        if piece.shard is not None and (found := manifest_at(url)) and found.get("job") == self.job(piece):
+            return earlier(found, self.place(piece))
+        return upload.upload(url, partial(self.write, piece, overwrite=True, reuse=True))
+
+    def _set_of(self, piece: Piece) -> str:
+        """The same for all shards of one dataset."""
+        return _digest(self.plan, piece.split)
 
     def place(self, piece: Piece) -> str:
         """A sharded dataset is a folder."""
@@ -180,7 +214,7 @@ class Transfer:
                 writer.about.kinds |= feed.kinds
                 writer.about.notes["job"] = job
                 if piece.shard is not None:
-                    writer.about.notes["shard"] = [piece.shard, self.shaping.shards, _digest(self.plan, piece.split)]
+                    writer.about.notes["shard"] = [piece.shard, self.shaping.shards, self._set_of(piece)]
                 self._pour(indices[writer.done :], writer)
         return Outcome(len(indices) - len(writer.skipped), writer.skipped)
 

@@ -71,6 +71,10 @@ class Loader:
         self.rank, self.world_size = place = ranks.resolve(rank, world_size)
         order = sampler_for(dataset, sampler, shuffle=shuffle)
         self._schedule = Schedule(order, batch_size, place, seed=seed, drop_last=drop_last, dataset=dataset.source)
+        if batch_size % order.unit or (batch_size * self.world_size) % order.group:
+            raise UsageError(
+                f"this sampler needs a batch size divisible by {order.unit}, and over all ranks by {order.group}"
+            )
         for name, added in (("index", with_index), ("padding", self.world_size > 1)):
             if added and name in self._source.schema:
                 raise UsageError(

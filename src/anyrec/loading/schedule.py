@@ -19,6 +19,8 @@ class Sampler(ABC):
     """An epoch as a pure function from its slots, 0 to len - 1, to positions in the dataset."""
 
     dataset_size: int
+    unit = 1  # this many slots in a row stay on one rank
+    group = 1  # and this many belong in one step
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -85,9 +87,9 @@ class Schedule:
 
     def _steps(self, epoch: int, first: int) -> Iterator[Step]:
         (rank, world_size), count, starts = self.place, len(self.sampler), self._starts(first)
-        at_once = max(1, PLANNED_AT_ONCE // self.batch_size)
+        at_once, unit = max(1, PLANNED_AT_ONCE // self.batch_size), self.sampler.unit
         for group in (starts[at : at + at_once] for at in range(0, len(starts), at_once)):
-            shares = [min(self.batch_size, -(-(count - start) // world_size)) for start in group]
+            shares = [min(self.batch_size, -(-(count - start) // (world_size * unit)) * unit) for start in group]
             slots = [start + rank * share + np.arange(share) for start, share in zip(group, shares, strict=True)]
             positions = self.sampler.positions(np.concatenate(slots) % count, self.seed, epoch)
             for at, (start, own) in enumerate(zip(group, slots, strict=True)):

@@ -4,10 +4,13 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from anyrec.errors import FormatError, NotFoundError, UsageError, accessing
 from anyrec.storage.file import File
 from anyrec.storage.local import LocalFile
+from anyrec.storage.remote import RemoteFile, info_of, joined_url
+from anyrec.storage.servers import file_system, is_http, persistently
 
 Location = str | os.PathLike[str]
 
@@ -23,6 +26,8 @@ def is_url(location: Location) -> bool:
 
 def data_files(location: Location) -> tuple[list[File], bool]:
     """The files in natural order, and whether they are all that a folder holds."""
+    if is_url(location):
+        return _remote_files(os.fspath(location))
     path = os.path.expanduser(location)
     if os.path.isfile(path):
         return [LocalFile(path)], False
@@ -34,6 +39,23 @@ def data_files(location: Location) -> tuple[list[File], bool]:
     matches = choose_in_glob(path, glob.glob(path, recursive=True))
     files = {file.name: file for match in matches for file in data_files(match)[0]}
     return list(files.values()), False
+
+
+def _remote_files(url: str) -> tuple[list[File], bool]:
+    system, path = file_system(url)
+    if "*" in url.partition("?")[0] if is_http(url) else glob.has_magic(path):
+        matches = choose_in_glob(url, persistently(url, lambda: system.glob(path)))
+        files = {f.name: f for match in matches for f in _remote_files(system.unstrip_protocol(match))[0]}
+        return list(files.values()), False
+    for candidate in (url, joined_url(url, LMDB_DATA)):
+        with suppress(NotFoundError):
+            if (info := info_of(candidate))["type"] == "file":
+                return [RemoteFile(candidate, info)], False
+    below = persistently(url, lambda: system.find(path.rstrip("/") + "/"))
+    if not below:
+        raise NotFoundError(f"{url}: no such object or folder; check the URL")
+    names = choose_in_folder(url, [name.removeprefix(path.rstrip("/")).lstrip("/") for name in below])
+    return [RemoteFile(found := joined_url(url, name), info_of(found)) for name in names], True
 
 
 def one_file(location: Location) -> File:

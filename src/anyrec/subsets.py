@@ -1,0 +1,59 @@
+"""Chooses positions by columns, for `filter` and `split`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anyrec.errors import UsageError
+from anyrec.keys import bounds_of
+from anyrec.order import hashed, shares, uniform
+from anyrec.schema import Array, Column
+
+
+def codes_of(column: Column, name: str) -> Array:
+    """Numbers from 0 for a column's distinct values."""
+    if isinstance(column, np.ndarray) and column.size == len(column):
+        return np.unique(column.ravel(), return_inverse=True)[1]
+    if not all(isinstance(value, str | bytes | int) for value in column):
+        raise UsageError(f"{name} must hold one number or text for each sample")
+    codes: dict[Any, int] = {}
+    return np.array([codes.setdefault(value, len(codes)) for value in column], np.int64)
+
+
+def meeting(column: Column, condition: Any) -> Any:
+    """`condition` is a function of the whole column, a collection of values, or one value."""
+    values = column if isinstance(column, np.ndarray) else np.fromiter(column, object, len(column))
+    if callable(condition):
+        return condition(values)
+    wanted = list(condition) if isinstance(condition, list | tuple | set | range | np.ndarray) else [condition]
+    if values.dtype == object:
+        return np.fromiter(map(set(wanted).__contains__, values), bool, len(values))
+    if any(isinstance(value, str) for value in wanted):
+        raise UsageError(f"the column holds numbers, not {wanted[:3]}")
+    return np.isin(values, wanted)
+
+
+def split(count: int, weights: Sequence[float], seed: int, strata: Array | None, groups: Array | None) -> list[Array]:
+    """Each part's positions, rising."""
+    if len(weights) < 2 or min(weights) < 0 or abs(sum(weights) - 1) > 1e-6:
+        raise UsageError(f"a split takes two or more shares that add up to 1, not {list(weights)}")
+    if strata is not None and groups is not None:
+        raise UsageError("a split either stratifies or keeps groups together, not both")
+    order, cuts = np.argsort(hashed(seed, np.arange(count))), np.cumsum(shares(count, weights))[:-1]
+    if strata is not None:
+        # Each class is spread evenly over the order, so that any stretch has its share.
+        order = order[np.argsort(strata[order], kind="stable")]
+        classes, sizes = strata[order], np.bincount(strata)
+        ranks = np.arange(count) - bounds_of(sizes)[classes] + uniform(seed, classes, 1)
+        order = order[np.argsort(ranks / sizes[classes], kind="stable")]
+    if groups is not None:
+        order = np.argsort(hashed(seed, groups), kind="stable")
+        edges = np.append(np.flatnonzero(np.diff(groups[order], prepend=-1)), count)
+        cuts = edges[np.abs(edges[:, None] - cuts).argmin(axis=0)]
+    parts = [np.sort(part) for part in np.split(order, cuts)]
+    if any(weight and not len(part) for weight, part in zip(weights, parts, strict=True)):
+        raise UsageError(
+            f"there are too few {'samples' if groups is None else 'groups'} for the shares {list(weights)}"
+        )
+    return parts
