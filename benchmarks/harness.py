@@ -1,5 +1,6 @@
 """Environments, workloads, and interleaved turns between contenders."""
 
+import compileall
 import json
 import os
 import shutil
@@ -41,9 +42,13 @@ ENVIRONMENTS = {
     "mxnet": ("3.10", ["mxnet==1.9.1", "numpy<1.24", f"{OPENCV}<4.11"]),
     "packer": ("3.8", ["lmdb==1.2.1", "pyarrow==3.0.0", "numpy<1.21", f"{OPENCV}<4.6", "tqdm"]),
 }
-os.environ.update(
-    ANYREC_CACHE=str(WORK / "cache"), DO_NOT_TRACK="1", AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true"
-)
+
+
+def isolate():
+    """A cache folder of the benchmarks' own, and peers that call no server."""
+    quiet = {"DO_NOT_TRACK": "1", "AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+    os.environ.update(ANYREC_CACHE=str(WORK / "cache"), **quiet)
+    compileall.compile_dir(HERE.parent / "src", quiet=1)  # as an install does
 
 
 def sh(*command, **options):

@@ -1,7 +1,6 @@
 """Measures anyrec beside its peers. docs/speed.md has the method and the figures."""
 
 import argparse
-import compileall
 import json
 import statistics
 import struct
@@ -14,6 +13,7 @@ from harness import (
     WORK,
     anyrec_command,
     dloc,
+    isolate,
     made,
     packed,
     pictures,
@@ -221,7 +221,7 @@ def main():
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--usual-only", action="store_true", help="leave out the peers that take long to install")
     args = parser.parse_args()
-    compileall.compile_dir(HERE.parent / "src", quiet=1)  # as an install does
+    isolate()
     for work in args.works:
         if work in NEED_ORIGINALS and not args.originals:
             print(f"{work}: left out, as it needs --originals", file=sys.stderr)

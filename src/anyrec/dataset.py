@@ -188,6 +188,12 @@ class Dataset:
     def __repr__(self) -> str:
         return f"<anyrec.Dataset of {len(self):,} samples from {self._name} ({self.dialect})>"
 
+    def _repr_png_(self) -> bytes:
+        """A contact sheet, for notebooks."""
+        from anyrec.display.tiles import sheet
+
+        return sheet(self.source, 16, 8, 96)
+
     @property
     def _name(self) -> str:
         first, *others = self.source.origins

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from anyrec.cli import output, reading, speed, writing
+from anyrec.cli import looking, output, reading, speed, writing
 from anyrec.cli.options import with_groups
 from anyrec.errors import Error, UsageError, accessing
 
@@ -18,7 +18,7 @@ app = typer.Typer(
 )
 COMMANDS = (
     *(reading.info, writing.index, writing.pack, writing.convert, writing.extract),
-    *(reading.verify, writing.repair, speed.bench),
+    *(reading.verify, writing.repair, speed.bench, looking.view, looking.audit),
 )
 for command in COMMANDS:
     app.command()(with_groups(command))
@@ -31,5 +31,5 @@ def main() -> None:
         with accessing("the output"):
             app(prog_name="anyrec")
     except Error as error:
-        print(f"anyrec: {output.plain(error)}", file=sys.stderr)
+        output.note(f"anyrec: {error}")
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,6 +1,7 @@
 """Results on standard output. Keys and names are users' text, so nothing in them acts as markup or a control code."""
 
 import json
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,10 @@ def plain(text: object) -> str:
 def say(*lines: object) -> None:
     for line in lines:
         print(plain(line))
+
+
+def note(line: str) -> None:
+    print(plain(line), file=sys.stderr)
 
 
 def as_json(report: Mapping[str, Any]) -> None:

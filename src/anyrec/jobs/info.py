@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from anyrec.display.words import summary
 from anyrec.errors import DataError
 from anyrec.sources.base import Source
 from anyrec.threads import SERIAL
@@ -31,15 +32,3 @@ def info(source: Source) -> dict[str, Any]:
         except DataError as error:
             report["first"] = {"key": source.key(0), "error": str(error)}
     return report
-
-
-def summary(value: Any) -> str:
-    """A value in a few words."""
-    if isinstance(value, np.ndarray):
-        return f"{value.dtype} {list(value.shape)}"
-    if isinstance(value, bytes):
-        return f"{len(value):,} bytes"
-    if isinstance(value, dict | list | tuple | set):
-        return f"{type(value).__name__} of {len(value)}"
-    text = str(value) if isinstance(value, np.generic) else repr(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."

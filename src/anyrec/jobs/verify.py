@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,15 @@ from anyrec.dialects.own import ledger_of
 from anyrec.errors import DataError, UsageError, accessing
 from anyrec.jobs import cluster
 from anyrec.jobs.convert import Datasets
+from anyrec.jobs.passes import in_slices
 from anyrec.keys import NumberKeys, printable
-from anyrec.progress import progress
 from anyrec.schema import Array
 from anyrec.sources.base import Source, each_or_error
 from anyrec.storage.file import File
 from anyrec.storage.places import data_files
-from anyrec.threads import SERIAL, Pool
+from anyrec.threads import Pool
 
 Finding = dict[str, Any]
-SLICE_BYTES = 8 << 20
 
 
 def verify(datasets: Datasets, shards: int, only_shard: int | None, scheduler: str | None) -> dict[str, Any]:
@@ -77,21 +77,14 @@ def _files(location: str) -> list[File]:
 def bad_samples(source: Source, positions: Array) -> Iterator[tuple[int, DataError]]:
     """Decodes each of these samples, on all cores."""
 
-    def check(part: Array, pool: Pool = SERIAL) -> list[tuple[int, DataError]]:
+    def check(part: Array, pool: Pool) -> list[tuple[int, DataError]]:
         def read(some: Array) -> list[None]:
             source.read(some, None, pool)
             return [None] * len(some)
 
-        found = zip(part.tolist(), each_or_error(read, part), strict=True)
-        advance(len(part))
-        return [(position, error) for position, error in found if error]
+        return [(at, error) for at, error in zip(part.tolist(), each_or_error(read, part), strict=True) if error]
 
-    crowded = bool(source.crowded())
-    step = max(1, (256 << 20) // source.sample_bytes() if crowded else min(64, SLICE_BYTES // source.sample_bytes()))
-    parts = (positions[start : start + step] for start in range(0, len(positions), step))
-    with progress("checking", len(positions)) as advance, Pool() as pool:
-        for found in (check(part, pool) for part in parts) if crowded else pool.ahead(check, parts):
-            yield from found
+    return chain.from_iterable(in_slices(source, positions, check, "checking"))
 
 
 def _structure(file: File, datasets: Datasets) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Statistics, duplicates and leaks. docs/audit.md has the method."""

@@ -1,0 +1,1 @@
+"""The local web viewer, which needs the extra `view`."""

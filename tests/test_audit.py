@@ -1,0 +1,82 @@
+import re
+
+import numpy as np
+import pytest
+
+import anyrec
+from tests.helpers import FIXTURES, ROOT, cli, data_file, decoded, encoded, flip_bit, picture_file, pixels
+from tests.test_conformance import PATHS
+from tests.test_write import write
+
+
+def pairs(found):
+    return [(pair["kind"], pair["a"]["key"], pair["b"]["key"], pair["labels_differ"]) for pair in found]
+
+
+@pytest.fixture
+def train(tmp_path):
+    samples = {f"{at}": (picture_file(at), at % 3) for at in range(30)}
+    samples |= {
+        "<b>same</b>": (encoded(pixels(3), "BMP"), 0),
+        "mislabelled": (picture_file(4), 2),
+        "smaller": (picture_file(5, "JPEG", (18, 24), quality=80), 2),
+        "blank": (encoded(np.full((9, 9, 3), (1, 2, 3), np.uint8)), 0),
+        "broken": (picture_file(99), 0),
+    }
+    path = write(tmp_path / "train.lmdb", ({"image": i, "label": n} for i, n in samples.values()), list(samples))
+    flip_bit(data_file(path), data_file(path).read_bytes().index(picture_file(99)) + 99)
+    return path
+
+
+def test_duplicates_and_leaks_are_found_across_formats_and_can_be_excluded(train, tmp_path):
+    held_out = [pixels(7), decoded(picture_file(8, "JPEG")), pixels(50)]
+    test = write(tmp_path / "test.mat", [{"image": image, "label": 1} for image in held_out])
+    result = cli("audit", train, test, "--json", "--html", page := tmp_path / "report.html", status=1)
+    assert pairs(result.json["duplicates"]) == [
+        ("exact", "3", "<b>same</b>", False),
+        ("exact", "4", "mislabelled", True),
+        ("near", "5", "smaller", False),
+    ]
+    assert pairs(result.json["leaks"]) == [("exact", "7", 0, False), ("near", "8", 1, True)]
+    assert [finding["key"] for finding in result.json["undecodable"]] == ["broken"]
+    assert result.json["fields"]["image"]["blank"] == ["blank"]
+    assert page.read_text().count('<img src="data:') == 10 and "&lt;b&gt;same" in page.read_text()
+    assert not re.search(r'(src|href)="(?!data:)', page.read_text())
+    assert "'4' and 'mislabelled', and the labels differ" in cli("audit", train, status=1).out
+
+    (listed := tmp_path / "findings.json").write_text(result.out)
+    cli("convert", train, tmp_path / "clean.rec", "--exclude", listed)
+    assert cli("audit", tmp_path / "clean.rec", test, "--json").json["count"] == 29
+
+
+def test_statistics_are_numpys(tmp_path):
+    images = [pixels(at, (20 + at % 2, 30)) for at in range(9)]
+    arrays = np.random.default_rng(0).normal([[[1]], [[50]]], 3, (9, 2, 5, 6))
+    arrays[2, 0, 0, :2], arrays[4, 1, 0, 0] = np.nan, -np.inf
+    samples = [{"image": encoded(images[at]), "x": arrays[at], "label": at // 6} for at in range(9)]
+    report = cli("audit", write(tmp_path / "a.h5", samples, classes=["a", "b", "c"]), "--json").json
+    image, x = report["fields"]["image"], report["fields"]["x"]
+    assert report["classes"] == {"a": 6, "b": 3, "c": 0}
+    assert (image["sizes"], image["modes"]) == ({"30 × 20": 5, "30 × 21": 4}, {"RGB": 9})
+    assert (x["nan"], x["infinite"], x["not_finite"]) == (2, 1, [2, 4])
+    levels = np.concatenate(images).reshape(-1, 3) / 255
+    finite = np.ma.masked_invalid(arrays).transpose(0, 2, 3, 1).reshape(-1, 2)
+    for found, values in (image, levels), (x, finite):
+        np.testing.assert_allclose([found["mean"], found["std"]], [values.mean(0), values.std(0)], rtol=1e-3)
+
+
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: str(path).removeprefix(f"{FIXTURES}/"))
+def test_every_sample_of_every_dataset_leaks_into_itself(path):
+    report = cli("audit", path, path, "--json", status=1).json
+    assert len(report["exclude"]) == len(anyrec.open(path)) and not report["undecodable"]
+
+
+def test_planted_copies_of_fashion_mnist_are_found(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import audit
+
+    if not audit.DATA.exists():
+        pytest.skip("needs dataset-fashion-mnist")
+    audit.write(tmp_path / "a.rec", "train", audit.COPIES, 100, limit=5000)
+    found, others = audit.planted(cli("audit", tmp_path / "a.rec", "--json", status=1).json, 100)
+    assert min(map(found.get, audit.COPIES)) >= 0.95 and others < 10
