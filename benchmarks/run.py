@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import struct
 import subprocess
@@ -134,6 +135,25 @@ def convert(args):
     return summary(race(contenders, args.turns), [("copy", name) for name in ours])
 
 
+def remote(args):
+    """Within the default window, neighbours share requests. With a small one, each sample takes its own."""
+    path = packed("photos", ".rec")
+    command = [sys.executable, HERE / "contenders/slow_server.py", path.parent]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        address = f"http://127.0.0.1:{server.stdout.readline().strip()}"
+        os.environ.update(AWS_ENDPOINT_URL=address, AWS_ACCESS_KEY_ID="none", AWS_SECRET_ACCESS_KEY="none")
+        contenders = {
+            f"{name}{label}": ("anyrec", "with_anyrec", f"{root}/{path.name}", "crop", *flags)
+            for name, root in (("s3", "s3://bucket"), ("http", address))
+            for label, flags in (("", []), (", small window", ["small"]))
+        }
+        try:
+            results = race(contenders | {"local": ("anyrec", "with_anyrec", path, "crop")}, args.turns)
+        finally:
+            server.kill()
+    return summary(results, [(name, "local") for name in contenders])
+
+
 def probe(*arguments):
     """What a fresh process measures of itself."""
     command = [sys.executable, HERE / "contenders/probes.py", *map(str, arguments)]
@@ -205,6 +225,7 @@ WORKS = {
     "pack-faces": lambda args: pack("faces", args),
     "pack-masks": lambda args: pack("masks", args),
     "convert": convert,
+    "remote": remote,
     "start": start,
     "keys": keys,
     "growth": growth,

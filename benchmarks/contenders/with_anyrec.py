@@ -1,4 +1,4 @@
-"""anyrec with its defaults. Arguments: a dataset, then any of crop, cache, cold, python and batch=N."""
+"""anyrec with its defaults. Arguments: a dataset, then any of crop, cache, cold, small, python and batch=N."""
 
 import os
 import sys
@@ -24,7 +24,7 @@ def prepare(_):
     ds = anyrec.open(path, **({"cache": True} if "cache" in flags else {}))
     batch = next((int(flag[6:]) for flag in flags if flag.startswith("batch=")), BATCH)
     ops = {"image": anyrec.ops.RandomResizedCrop(SIZE)} if "crop" in flags else None
-    loader = anyrec.Loader(ds, batch, shuffle=True, ops=ops)
+    loader = anyrec.Loader(ds, batch, shuffle=True, ops=ops, **({"window_bytes": 1} if "small" in flags else {}))
     return lambda: sum(len(next(iter(batch.values()))) for batch in loader)
 
 
