@@ -4,7 +4,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import anyrec
-from tests.helpers import write_tree
+from anyrec.storage.servers import file_system
+from tests.helpers import picture_file, write_tree
+from tests.servers import s3_server
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
@@ -22,6 +24,13 @@ def cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(scope="session")
+def s3():
+    with s3_server() as variables:
+        os.environ.update(variables)
+        yield file_system("s3://")[0]
+
+
 @pytest.fixture
 def tree(tmp_path):
     """Three class folders of small JPEGs and PNGs."""
@@ -31,7 +40,6 @@ def tree(tmp_path):
 @pytest.fixture
 def numbered(tmp_path):
     """Makes a dataset whose sample i has the label i, and a picture."""
-    from tests.helpers import picture_file
 
     def make(count, name="numbered.rec", size=(24, 32)):
         with anyrec.Writer(tmp_path / name) as writer:

@@ -1,4 +1,3 @@
-import os
 import pickle
 import shutil
 import traceback
@@ -9,22 +8,14 @@ import pytest
 import torch
 
 import anyrec
-from anyrec.storage.servers import file_system
 from tests.helpers import FIXTURES, FORMATS, assert_same, cli, files_in, flip_bit
-from tests.servers import http_server, s3_server
+from tests.servers import http_server
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr("anyrec.storage.servers.FIRST_WAIT", 0.001)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-
-
-@pytest.fixture(scope="session")
-def s3():
-    with s3_server() as variables:
-        os.environ.update(variables)
-        yield file_system("s3://")[0]
 
 
 @pytest.fixture

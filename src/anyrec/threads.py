@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 THREAD_NAME = "anyrec"
 REUSED_SIZES = range(1 << 20, 192 << 20)
-MOST_SIZES, MOST_SPARE = 8, 4
+MOST_SIZES, MOST_SPARE = 8, 6
 
 
 def usable_cores() -> int:
@@ -42,13 +42,18 @@ def _quota() -> int | None:
     return None
 
 
+class Spare(dict[int, list[NDArray[np.uint8]]]):
+    """Blocks of memory that nobody uses, by size."""
+
+
 class Pool:
     """Threads and batch memory, which come when first needed and are gone when the `with` block ends."""
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, spare: Spare | None = None) -> None:
+        """Memory that is left in `spare` serves the next pool that is given it."""
         self.threads = threads or usable_cores()
         self._executor = ThreadPoolExecutor(self.threads, THREAD_NAME)
-        self._spare: dict[int, list[NDArray[np.uint8]]] | None = None
+        self._spare = spare
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Like `np.empty`. Fresh pages cost as much as filling them, so memory is reused once no view of it is left."""
@@ -61,7 +66,7 @@ class Pool:
         except IndexError:
             block = np.empty(size, np.uint8)
         lease = np.frombuffer(block.data, dtype)  # every view keeps this very array alive, as its base is no array
-        weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
+        weakref.finalize(lease, _give_back, weakref.ref(spare), block).atexit = False
         return lease.reshape(shape)
 
     def map(self, job: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -84,7 +89,7 @@ class Pool:
             yield done.pop()  # keeps no reference, so the consumer alone decides how long the result lives
 
     def __enter__(self) -> Self:
-        self._spare = {}
+        self._spare = Spare() if self._spare is None else self._spare
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -94,9 +99,8 @@ class Pool:
         self._spare = None
 
 
-def _give_back(owner: weakref.ref[Pool], block: NDArray[np.uint8]) -> None:
-    pool = owner()
-    if pool and (spare := pool._spare) and len(blocks := spare[block.size]) < MOST_SPARE:
+def _give_back(owner: weakref.ref[Spare], block: NDArray[np.uint8]) -> None:
+    if (spare := owner()) and len(blocks := spare[block.size]) < MOST_SPARE:
         blocks.append(block)
 
 

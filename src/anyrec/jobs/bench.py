@@ -13,7 +13,7 @@ from anyrec.dataset import Dataset
 from anyrec.errors import DataError
 from anyrec.imaging.jpeg import HAS_KERNEL
 from anyrec.imaging.render import Drawn
-from anyrec.loading.loader import WINDOW_BYTES, Loader
+from anyrec.loading.loader import WINDOW_BYTES, Loader, window_plan
 from anyrec.ops import Op
 from anyrec.order import permuted, uniform
 from anyrec.sources.base import Source
@@ -34,7 +34,7 @@ def bench(dataset: Dataset, batch_size: int, op: Op | None, seconds: float, thre
     loader = Loader(dataset, batch_size, shuffle=True, seed=1, ops=ops, threads=threads, world_size=1, with_index=True)
     limit = max(costs, key=costs.__getitem__)
     return {
-        "samples_per_second": round(_rate(loader, seconds / 2), 1),
+        "samples_per_second": round(_rate(loader, _at_once(source, batch_size), seconds / 2), 1),
         "threads": threads or usable_cores(),
         "kernel": HAS_KERNEL,
         "microseconds": {stage: round(1e6 * cost, 1) for stage, cost in costs.items()},
@@ -43,11 +43,17 @@ def bench(dataset: Dataset, batch_size: int, op: Op | None, seconds: float, thre
     }
 
 
-def _rate(loader: Loader, seconds: float) -> float:
+def _at_once(source: Source, batch_size: int) -> int:
+    """How many samples the loader fetches together, if their chunks make it."""
+    batches = window_plan(source, batch_size, WINDOW_BYTES)[0] if source.crowded() else 1
+    return min(len(source), batch_size * batches)
+
+
+def _rate(loader: Loader, least: int, seconds: float) -> float:
     start, samples = time.perf_counter(), 0
     for batch in (batch for _ in count() for batch in loader):
         samples += len(batch["index"])
-        if time.perf_counter() - start > seconds:
+        if samples >= least and time.perf_counter() - start > seconds:
             break
     return samples / (time.perf_counter() - start)
 
@@ -55,10 +61,10 @@ def _rate(loader: Loader, seconds: float) -> float:
 def _stages(source: Source, batch_size: int, ops: dict[str, Any], seconds: float) -> dict[str, float]:
     """Seconds for one sample on one thread, taking as many at a time as the loader does."""
     spent: Counter[str] = Counter()
-    step = max(batch_size, WINDOW_BYTES // (2 * source.sample_bytes()) * bool(source.crowded()))
+    step = _at_once(source, batch_size)
     samples, start = 0, time.perf_counter()
     while not samples or time.perf_counter() - start < seconds:
-        positions = permuted((samples + np.arange(min(step, len(source)))) % len(source), len(source), 0)
+        positions = permuted((samples + np.arange(step)) % len(source), len(source), 0)
         with _timing_reads(source, spent), _timing(spent, "fetching"):
             columns = source.fetch(positions, None, SERIAL)
         with _timing(spent, "plain"):

@@ -16,8 +16,8 @@ from anyrec.loading.schedule import Everything, Sampler, Schedule, Step
 from anyrec.ops import Op
 from anyrec.order import below, uniform
 from anyrec.schema import Array, Columns
-from anyrec.sources.base import picked
-from anyrec.threads import SERIAL, Pool
+from anyrec.sources.base import Source, picked
+from anyrec.threads import SERIAL, Pool, Spare
 
 AnyOp = Op | Callable[[Any, np.random.Generator], Any]
 Ops = Mapping[Any, AnyOp | Sequence[AnyOp]]
@@ -65,7 +65,7 @@ class Loader:
             raise UsageError(f"threads is at least 1, not {threads}")
         self.dataset, self.batch_size, self.threads = dataset, batch_size, threads
         self.skipped = 0  # bad samples whose place was filled, in the batches handed out so far
-        self._source, self._on_error = dataset.source, on_error
+        self._source, self._on_error, self._spare = dataset.source, on_error, Spare()
         self._with_index, self._window_bytes = with_index, window_bytes
         self._ops = _listed(ops or {}, dataset)
         self.rank, self.world_size = place = ranks.resolve(rank, world_size)
@@ -97,7 +97,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         # Each batch has a thread that fetches it and shares its decoding out among the workers.
-        with Pool(self.threads) as workers, Pool(BATCHES_AHEAD) as makers, Pool(1) as reader:
+        with Pool(self.threads, self._spare) as workers, Pool(BATCHES_AHEAD) as makers, Pool(1) as reader:
             steps = self._schedule.begin()
             depth = BATCHES_AHEAD - (self.batch_size * self._source.sample_bytes() > LARGE_BATCH)
             fetched = (
@@ -123,8 +123,8 @@ class Loader:
         return delivered
 
     def _windows(self, steps: Iterator[Step], workers: Pool, reader: Pool) -> Iterator[tuple[Step, Columns | None]]:
-        """Fetches many batches at once. A window is read while the one before is used, so each gets half."""
-        size = max(1, self._window_bytes // (2 * self.batch_size * self._source.sample_bytes()))
+        """Fetches many batches at once."""
+        size, overlaps = window_plan(self._source, self.batch_size, self._window_bytes)
 
         def fetch(window: list[Step]) -> tuple[list[Step], Columns | None]:
             try:
@@ -132,7 +132,8 @@ class Loader:
             except DataError:
                 return window, None  # fetched one by one, the batches before the damage still arrive
 
-        for window, columns in reader.ahead(fetch, iter(lambda: list(islice(steps, size)), []), 1):
+        windows = iter(lambda: list(islice(steps, size)), [])
+        for window, columns in reader.ahead(fetch, windows, 1) if overlaps else map(fetch, windows):
             for step, start in zip(window, bounds_of([len(step.slots) for step in window]), strict=False):
                 part = start + np.arange(len(step.slots))
                 yield step, columns and {name: picked(column, part) for name, column in columns.items()}
@@ -177,6 +178,16 @@ class Loader:
             slot = below(len(sampler), FILL_INS, seed, step.epoch, step.slots[at], attempt)
             position = sampler.positions(slot, seed, step.epoch)
         raise DataError(f"{MOST_TRIES} samples in a row are bad, too many to skip. The last: {failure}")
+
+
+def window_plan(source: Source, batch_size: int, budget: int) -> tuple[int, bool]:
+    """The batches in a window, and whether the next is read while one is used, which halves their number.
+
+    A window that touches most chunks costs the same whatever its size, so it takes the whole budget.
+    """
+    batches = budget // (batch_size * source.sample_bytes())
+    touches_most = batches * batch_size * max(source.crowded().values(), default=0) >= len(source)
+    return max(1, batches if touches_most else batches // 2), not touches_most
 
 
 def sampler_for(dataset: Dataset, sampler: Sampler | None, *, shuffle: bool) -> Sampler:
