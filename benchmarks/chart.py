@@ -1,0 +1,22 @@
+"""Draws docs/speed.svg from the results that run.py left. Needs matplotlib, as in the environment `tools`."""
+
+import json
+
+import matplotlib.pyplot as plt
+from harness import HERE, WORK
+
+TITLES = {"faces": "Faces, 112 × 112", "photos": "Photos, random resized crop to 224"}
+
+plt.rcParams |= {"svg.fonttype": "none", "font.family": "sans-serif", "font.size": 9}
+figure, panels = plt.subplots(1, 2, figsize=(10, 3.2), layout="constrained")
+for panel, (work, title) in zip(panels, TITLES.items()):
+    rates = json.loads((WORK / f"{work}.json").read_text())["rates"]
+    limit = rates.pop("decode limit")
+    names = sorted((name for name in rates if "cache" not in name), key=rates.get)
+    colours = ["#2f62d9" if name.startswith("anyrec") else "#aab1bd" for name in names]
+    panel.bar_label(panel.barh(names, [rates[name] for name in names], color=colours), fmt="{:,.0f}", padding=3)
+    panel.axvline(limit, color="#626b7a", linestyle=":", label="decode limit")
+    panel.set(title=title, xlabel="samples a second", xlim=(0, 1.2 * max(limit, rates[names[-1]])))
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.legend(loc="lower right", frameon=False)
+figure.savefig(HERE.parent / "docs/speed.svg", metadata={"Date": None, "Creator": None})
