@@ -307,6 +307,8 @@ def test_repair_refuses_to_touch_its_source_or_change_the_format(folder):
     assert ".rec" in cli("repair", path, folder / "b.lmdb", status=2).err
     cli("repair", path, folder / "b.rec")
     assert "--overwrite" in cli("repair", path, folder / "b.rec", status=2).err
+    (folder / "b.rec.anyrec").write_bytes(b"perhaps the only copy of some keys")
+    assert "another dataset" in cli("repair", path, folder / "b.rec", "--overwrite", status=2).err
 
 
 def test_verify_passes_every_sound_database():

@@ -10,7 +10,7 @@ from typing import Any
 from anyrec.containers.ledger import SIDE_SUFFIX, Ledger
 from anyrec.containers.recordio import index_name
 from anyrec.containers.sniff import format_of
-from anyrec.errors import DataError, FormatError, UsageError
+from anyrec.errors import DataError, ExistsError, FormatError, UsageError
 from anyrec.jobs.repair import lmdb, own, pages, recordio
 from anyrec.jobs.repair.report import Report
 from anyrec.schema import Options
@@ -39,13 +39,16 @@ def repair(source: str, target: Path, options: Options, keep_doubtful: bool, ove
     if found_format == "recordio" and ledger:
         save_own(ledger, own.held_in_recordio(file, ledger))
     elif found_format == "recordio":
+        if (side := target.with_name(target.name + SIDE_SUFFIX)).exists():
+            raise ExistsError(
+                f"{side} belongs to another dataset; move it beside its .rec, or name another destination"
+            )
         listed = file.beside("property") if not target.with_name("property").exists() else None
         with _staged(target, ["property"] * bool(listed) + [index_name(target.name)], overwrite) as path:
             recordio.repair(file, path, report, keep_doubtful=keep_doubtful)
             _require_some(file, report)
             if listed:
                 path.with_name("property").write_bytes(listed.read())
-            target.with_name(target.name + SIDE_SUFFIX).unlink(missing_ok=True)  # an overwritten dataset's
     elif found_format == "lmdb":
         by_record = Report(str(target))
         salvage = pages.find_records(
