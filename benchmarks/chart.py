@@ -13,10 +13,11 @@ for panel, (work, title) in zip(panels, TITLES.items()):
     rates = json.loads((WORK / f"{work}.json").read_text())["rates"]
     limit = rates.pop("decode limit")
     names = sorted((name for name in rates if "cache" not in name), key=rates.get)
-    colours = ["#2f62d9" if name.startswith("anyrec") else "#aab1bd" for name in names]
-    panel.bar_label(panel.barh(names, [rates[name] for name in names], color=colours), fmt="{:,.0f}", padding=3)
-    panel.axvline(limit, color="#626b7a", linestyle=":", label="decode limit")
+    colours = ["#2f62d9" if name.startswith("anyrec") else "#7a8394" for name in names]
+    bars = panel.barh(names, [rates[name] for name in names], color=colours)
+    panel.bar_label(bars, fmt="{:,.0f}", label_type="center", color="white")
+    panel.axvline(limit, color="#626b7a", linestyle=":")
     panel.set(title=title, xlabel="samples a second", xlim=(0, 1.2 * max(limit, rates[names[-1]])))
     panel.spines[["top", "right"]].set_visible(False)
-    panel.legend(loc="lower right", frameon=False)
+    panel.annotate(" decode\n limit", (limit, 0), va="center")
 figure.savefig(HERE.parent / "docs/speed.svg", metadata={"Date": None, "Creator": None})

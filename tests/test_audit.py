@@ -49,6 +49,16 @@ def test_duplicates_and_leaks_are_found_across_formats_and_can_be_excluded(train
     assert cli("audit", tmp_path / "clean.rec", test, "--json").json["count"] == 29
 
 
+def test_samples_without_pictures_must_agree_in_all_their_content(tmp_path):
+    samples = [{"text": f"sentence {at % 5}", "attention": np.ones(8), "id": at} for at in range(6)]
+    report = cli("audit", path := write(tmp_path / "a.h5", samples), "--json", status=1)
+    assert pairs(report.json["duplicates"]) == [("exact", 0, 5, False)]
+    (listed := tmp_path / "findings.json").write_text(report.out)
+    assert "6 samples" in cli("convert", path, path, tmp_path / "b.h5", "--exclude", listed, status=2).err
+    listed.write_text('{"exclude": [1, "2"]}')
+    assert cli("convert", path, tmp_path / "b.h5", "--exclude", listed, "--json").json["samples"] == 4
+
+
 def test_statistics_are_numpys(tmp_path):
     images = [pixels(at, (20 + at % 2, 30)) for at in range(9)]
     arrays = np.random.default_rng(0).normal([[[1]], [[50]]], 3, (9, 2, 5, 6))

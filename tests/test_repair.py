@@ -2,6 +2,8 @@
 
 import pickle
 import shutil
+import subprocess
+import sys
 
 import h5py
 import lmdb
@@ -271,10 +273,11 @@ def test_own_files_keep_keys_classes_and_all_fields(folder, suffix, dialect, kin
 
 
 @pytest.mark.parametrize("suffix", [".lmdb", ".h5", ".mat"])
-def test_a_cut_file_of_ours_keeps_its_first_samples(folder, suffix, monkeypatch):
-    monkeypatch.setattr("anyrec.writing.draft.BLOCK_SAMPLES", 50)
+@pytest.mark.parametrize("block", [50, 4096])
+def test_a_cut_file_of_ours_keeps_its_first_samples(folder, suffix, block, monkeypatch):
+    monkeypatch.setattr("anyrec.writing.draft.BLOCK_SAMPLES", block)
     original = write_own(path := folder / f"a{suffix}", 300)
-    damage(path, "cut", data_file(path).stat().st_size * 2 // 3)
+    damage(path, "cut", data_file(path).stat().st_size * 19 // 20)
     cli("verify", path, status=1)
     target, report = repaired(path)
     assert_part_of(by_key(target), original)
@@ -299,6 +302,22 @@ def test_hdf5_keeps_the_samples_of_sound_chunks_under_their_positions(folder, ki
     saved = by_key(repaired(path)[0])
     assert_part_of(saved, {at: {"x": values[at], "y": at} for at in range(400)})
     assert list(saved) == [at for at in range(400) if at < 300 or (kind == "zeroed" and at > 301)]
+
+
+def test_a_zeroed_heap_of_strings_is_an_error_and_no_hang(folder):
+    with h5py.File(path := folder / "a.h5", "w") as file:
+        file["text"] = [f"word {at:04d}" for at in range(5000)]
+    damage(path, "zeroed", path.read_bytes().index(b"word 0005") - 16, 64)
+    done = subprocess.run([sys.executable, "-m", "anyrec", "info", path], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and "heap" in done.stdout + done.stderr
+
+
+def test_a_copy_of_a_segm_database_stays_in_doubt_too(folder):
+    path = shutil.copytree(FIXTURES / "lmdb/segm_colour/data.lmdb", folder / "a.lmdb")
+    damage(path, "zeroed", 8192, 4096)
+    cli("repair", path, folder / "b.lmdb")
+    with pytest.raises(anyrec.FormatError, match="segm"):
+        anyrec.open(folder / "b.lmdb")
 
 
 def test_repair_refuses_to_touch_its_source_or_change_the_format(folder):

@@ -71,7 +71,7 @@ def test_samplers_shard_and_resume_on_another_world_size(ds, make):
 
 def test_filter_works_on_columns(ds):
     assert ds.filter(label=1).keys == list(range(2, 10))
-    assert ds.filter(label=[0, 1], site="s1").keys == [1]
+    assert ds.filter(label=frozenset({0, 1}), site="s1").keys == [1]
     assert ds.filter(label=lambda labels: labels < 1).keys == [0, 1]
     assert len(ds.filter(lambda columns: columns["weight"] > columns["label"])) == 20
     with pytest.raises(anyrec.UsageError, match="whole columns"):

@@ -228,6 +228,13 @@ def test_append_keeps_the_numbering_and_refuses_a_repeated_key(tmp_path, tree, s
     cli("verify", path)
 
 
+def test_append_does_not_mix_named_and_unnamed_labels(tmp_path, tree):
+    cli("pack", tree, named := tmp_path / "named.rec")
+    unnamed = write(tmp_path / "unnamed.rec", [{"image": picture_file(0), "label": 3}])
+    assert "without class names" in cli("convert", named, unnamed, "--append", status=1).err
+    assert "none of the 3 classes" in cli("convert", unnamed, named, "--append", status=1).err
+
+
 def test_extract_stays_inside_its_folder_and_overwrites_nothing(tmp_path):
     keys = [b"../../up.png", b"/abs.png", b"abs.png", b"a", b"a/b.png", b"a.png", b"x" * 400, b"=cmd()"]
     source = write_lmdb(tmp_path / "a.lmdb", {key: picture_file(at) for at, key in enumerate(keys)})

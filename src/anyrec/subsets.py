@@ -1,6 +1,6 @@
 """Chooses positions by columns, for `filter` and `split`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,9 @@ def meeting(column: Column, condition: Any) -> Any:
     values = column if isinstance(column, np.ndarray) else np.fromiter(column, object, len(column))
     if callable(condition):
         return condition(values)
-    wanted = list(condition) if isinstance(condition, list | tuple | set | range | np.ndarray) else [condition]
+    wanted = (
+        list(condition) if isinstance(condition, Iterable) and not isinstance(condition, str | bytes) else [condition]
+    )
     if values.dtype == object:
         return np.fromiter(map(set(wanted).__contains__, values), bool, len(values))
     if any(isinstance(value, str) for value in wanted):

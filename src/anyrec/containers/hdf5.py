@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from anyrec.containers.chunks import Chunks
+from anyrec.containers.hdf5_heaps import CheckedStream
 from anyrec.containers.hdf5_nodes import DEEPEST, Reader, child, facts_of, member_names
 from anyrec.containers.variables import Picks, Tile, Variable, Variables
 from anyrec.errors import DataError, FormatError, located, parsing
@@ -27,11 +28,16 @@ class Hdf5(Variables):
         self.file, self.matlab, self.path, self._ancestors = file, matlab, path, ancestors
         self.format = "mat-v7.3" if matlab else "hdf5"
         self._members: dict[str, Variable | Variables] = {}
+        self._sound_heaps: set[int] = set()
 
     @contextmanager
     def opened(self) -> Iterator[h5py.File]:
         try:
-            with parsing("the HDF5 structure"), self.file.stream() as stream, h5py.File(stream, "r") as root:
+            with (
+                parsing("the HDF5 structure"),
+                self.file.stream() as stream,
+                h5py.File(CheckedStream(self.file, stream, self._sound_heaps), "r") as root,
+            ):
                 yield root
         except DataError as error:
             raise error if str(error).startswith(self.file.name) else located(error, self.file.name) from None

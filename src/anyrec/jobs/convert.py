@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass, replace
 from itertools import starmap
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -87,17 +86,16 @@ def _not_excluded(source: Source, listing: Path) -> Array:
     with parsing(str(listing)), accessing(listing):
         text = listing.read_text("utf-8-sig")
         is_json = text.lstrip().startswith("{")
-        entries: list[Any] = (
-            json.loads(text)["exclude"]
-            if is_json
-            else [{"key": line.strip()} for line in text.splitlines() if line.strip()]
-        )
+        report = json.loads(text) if is_json else {"exclude": list(filter(None, map(str.strip, text.splitlines())))}
+        named = (entry if isinstance(entry, dict) else {"key": entry} for entry in report["exclude"])
+        entries = [(entry["key"], int(entry.get("position", len(source)))) for entry in named]
     if not entries and not is_json:
         raise DataError(f"{listing} is empty; write the list again, or leave --exclude out")
+    if report.get("count", len(source)) != len(source):
+        raise UsageError(f"{listing} is about {report['count']} samples, not these {len(source)}; audit this dataset")
     kept = np.ones(len(source), bool)
-    for entry in entries:
-        key, position = entry["key"], entry.get("position", len(source))
-        is_there = position < len(source) and printable(source.key(position)) == key
+    for key, position in entries:
+        is_there = 0 <= position < len(source) and printable(source.key(position)) == key
         if len(found := [position] if is_there else source.find(key)) != 1:
             raise UsageError(
                 f"{listing} excludes the key {key!r}, which names {len(found)} samples here; "

@@ -27,6 +27,7 @@ MATLAB_CLASSES = {dtype: name for name, dtype in MATLAB_DTYPES.items()} | {
     "complex128": "double",
 }
 LARGEST_CHUNK = 1 << 31
+FILLED_TOGETHER = 32  # samples; their fields lie side by side, so a cut file loses few in part
 
 
 class Hdf5Sink(Sink):
@@ -72,8 +73,10 @@ class Hdf5Sink(Sink):
                 self._copy_ledger(root, spool, manifest | {"fields": fields})
                 for start, offset, size, checksum in manifest["blocks"]:
                     table = load_block(spool.read(offset, size), checksum)
-                    for number, (field, variable) in enumerate(zip(fields, variables, strict=True)):
-                        self.fill(variable, field, start, _values(spool, table, number, field))
+                    for at in range(0, len(table["sound"]), FILLED_TOGETHER):
+                        rows = {name: column[at : at + FILLED_TOGETHER] for name, column in table.items()}
+                        for number, (field, variable) in enumerate(zip(fields, variables, strict=True)):
+                            self.fill(variable, field, start + at, _values(spool, rows, number, field))
             stream.seek(0)
             stream.write(MAT_HEADER[: self.user_block])
         spool.close()
@@ -93,10 +96,13 @@ class Hdf5Sink(Sink):
         if _is_regular(field):
             shape = tuple(field["shape"] or ())
             return root.create_dataset(
-                field["variable"], (count, *shape), field["dtype"], chunks=(1, *shape) if shape else None
+                field["variable"], (count, *shape), field["dtype"], **_layout((1, *shape) if shape else None)
             )
         return root.create_dataset(
-            field["variable"], (count,), h5py.string_dtype() if field["kind"] == "text" else h5py.vlen_dtype("u1")
+            field["variable"],
+            (count,),
+            h5py.string_dtype() if field["kind"] == "text" else h5py.vlen_dtype("u1"),
+            **_layout(None),
         )
 
     def fill(self, variable: h5py.Dataset, field: dict[str, Any], start: int, values: Any) -> None:
@@ -136,12 +142,12 @@ class MatSink(Hdf5Sink):
     def create(self, root: h5py.File, field: dict[str, Any], count: int) -> h5py.Dataset:
         if not _is_regular(field):
             field["natural"] = field["kind"] == "array" and field["rank"] is not None
-            return _classed(root.create_dataset(field["variable"], (1, count), h5py.ref_dtype), "cell")
+            return _classed(root.create_dataset(field["variable"], (1, count), h5py.ref_dtype, **_layout(None)), "cell")
         shape = _matlab_shape((count, *(field["shape"] or ())))[::-1]
         chunks = (*shape[:-1], 1) if field["kind"] == "array" else None
         stored = _as_matlab(np.empty(0, field["dtype"])).dtype
         return _classed(
-            root.create_dataset(field["variable"], shape, stored, chunks=chunks), MATLAB_CLASSES[field["dtype"]]
+            root.create_dataset(field["variable"], shape, stored, **_layout(chunks)), MATLAB_CLASSES[field["dtype"]]
         )
 
     def fill(self, variable: h5py.Dataset, field: dict[str, Any], start: int, values: Any) -> None:
@@ -158,6 +164,15 @@ class MatSink(Hdf5Sink):
                 variable.id.write_direct_chunk(
                     (*[0] * (variable.ndim - 1), at), cells.decode("array", cell).tobytes("F")
                 )
+
+
+def _layout(chunks: Shape | None) -> dict[str, Any]:
+    """What has no chunks serves every sample, so it gets its place at once, where a cut does not reach it."""
+    if chunks:
+        return {"chunks": chunks}
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    return {"dcpl": properties}
 
 
 def _is_regular(field: Mapping[str, Any]) -> bool:

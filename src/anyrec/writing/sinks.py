@@ -29,6 +29,7 @@ from anyrec.writing.lmdb import open_lmdb, put_all
 
 Place = tuple[int, int]  # offset and size
 LONGEST_LMDB_KEY = 511
+LARGEST_LEAF_VALUE = 8 << 10  # a larger one gets pages of its own, which never move
 
 
 class Entry(NamedTuple):
@@ -191,7 +192,7 @@ class OwnLmdbSink(LmdbSink):
 
     def add_block(self, first: int, block: bytes, manifest: Callable[[], dict[str, Any]]) -> int:
         """Metadata goes before its samples, so that `repair` still finds it in a file that is cut short."""
-        early = [] if first else [(EARLY_MANIFEST, dump_manifest(manifest()))]
+        early = [] if first else [(EARLY_MANIFEST, dump_manifest(manifest()) + b"\n" * LARGEST_LEAF_VALUE)]
         self.pending = [*early, (block_key(first), block), *self.pending]
         return 0
 

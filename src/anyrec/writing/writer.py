@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,6 +44,11 @@ def sink_for(name: str, dialect: str | None) -> type[Sink]:
     if dialect is not None and dialect not in by_dialect:
         raise UsageError(f"{suffix} is written in the dialects {list(by_dialect)}, not {dialect!r}")
     return by_dialect[dialect or "anyrec"]
+
+
+def _check_label(label: object, classes: int) -> None:
+    if isinstance(label, Integral) and int(label) >= classes:
+        raise DataError(f"the label {label} is none of the {classes} classes of the dataset that it is added to")
 
 
 class Writer:
@@ -101,6 +107,8 @@ class Writer:
             raise DataError(
                 f"{self.path} numbers its classes differently: {old.classes[:10]}, not {self.about.classes[:10]}"
             )
+        if self.about.classes and not old.classes and "label" in old.schema:
+            raise DataError(f"{self.path} has labels without class names, to which the new names would be applied")
         self._sink = sink_for(self._suffixed, ledger.manifest["dialect"])
         self.about.classes = max(self.about.classes or [], old.classes or [], key=len) or None
         self.about.kinds = stored_kinds(old)
@@ -141,7 +149,10 @@ class Writer:
         """After a DataError the writer is as before. `index_key` is the sample's number in a RecordIO index."""
         draft = self._active()
         try:
-            draft.add(as_storable(sample), key, index_key)
+            sample = as_storable(sample)
+            if self._old_count and (classes := self.about.classes):
+                _check_label(sample.get("label"), len(classes))
+            draft.add(sample, key, index_key)
         except DataError as error:
             where = f"sample {draft.count}" if key is None else f"key {key!r}"
             raise located(error, f"{self.path}, {where}") from None

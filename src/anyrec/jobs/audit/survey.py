@@ -137,9 +137,9 @@ def _plainest(pixels: Array) -> Array:
 
 
 def _content(sample: Sample) -> list[Any]:
-    """What makes two samples without pictures the same: their arrays, or else all but the label."""
+    """What makes two samples without pictures the same: all but labels and single numbers, such as ids."""
     others = [sample[name] for name in sorted(sample) if not name.startswith("label")] or list(sample.values())
-    return [value for value in others if kind_of(value) == "array" and value.size > 1] or others
+    return [value for value in others if kind_of(value) != "number"] or others
 
 
 def _hash(values: Sequence[Any]) -> int:

@@ -52,13 +52,17 @@ def open_feed(file: File, found_format: str, options: Options, report: Report) -
 def save(feed: SourceFeed, writer: Writer, report: Report) -> None:
     """A sample without a key gets its old position as one."""
     writer.about.kinds |= feed.kinds
+    failure = None
     with Pool() as pool, progress("saving", len(feed)) as advance:
         for window in np.array_split(np.arange(len(feed)), max(1, len(feed) * feed.item_bytes >> 27)):
             for position, item in zip(window.tolist(), feed.check(window, feed.load(window, pool)), strict=True):
                 key = position if (own := feed.key(position)) is None else own
                 if isinstance(item, DataError):
                     report.lost.append(f"key {key!r}")
+                    failure = item
                 else:
                     writer.write(item.sample, key)
             advance(len(window))
+    if failure and not writer.done:
+        report.notes.append(f"{failure}. If one variable is lost for all samples, --fields leaves it out")
     report.saved, report.unit = writer.done, "samples"

@@ -10,10 +10,11 @@ from deflate import crc32
 
 from anyrec.codecs import cells, irheader, protobuf, unpickle
 from anyrec.containers.frames import read_record
-from anyrec.containers.ledger import EARLY_MANIFEST, RESERVED, Ledger, block_key, cell_key, load_block
+from anyrec.containers.ledger import RESERVED, Ledger, block_key, cell_key, load_block
+from anyrec.containers.lmdb_pages import Meta
 from anyrec.errors import DataError, parsing
 from anyrec.jobs.repair.frames import find_records
-from anyrec.jobs.repair.pages import Place
+from anyrec.jobs.repair.pages import Place, large_values
 from anyrec.jobs.repair.report import Report
 from anyrec.keys import ByteKeys, as_key, bounds_of
 from anyrec.progress import progress
@@ -25,21 +26,33 @@ Row = dict[str, Any]  # of the ledger, with its `position` and `key`
 Held = Callable[[Row, int], tuple[bytes, int | None]]  # a field's cell, and the sample's number in a RecordIO index
 
 
-def ledger_among(file: File, places: Mapping[bytes, Place]) -> Ledger | None:
-    """An LMDB's own ledger. Its manifest is written last, so a cut file has only the early one."""
+def ledger_among(file: File, places: Mapping[bytes, Place], meta: Meta) -> Ledger | None:
+    """An LMDB's own ledger. A cut file has only the early manifest, and may have lost the keys of that too."""
 
     def get(key: bytes) -> bytes:
         return file.read(*places[key]) if key in places else b""
 
-    for key in (RESERVED.encode(), EARLY_MANIFEST):
-        with suppress(DataError):
-            ledger = Ledger.parse(file, get(key), lambda first, *_: get(block_key(first)))
-            if key == EARLY_MANIFEST:
-                prefix = block_key(0).rstrip(b"0")
-                firsts = sorted(int(key[len(prefix) :]) for key in places if key.startswith(prefix))
-                ledger.manifest["blocks"] = [[first, 0, 0, None] for first in firsts]
-            return ledger
-    return None
+    with suppress(DataError):
+        return Ledger.parse(file, get(RESERVED.encode()), lambda first, *_: get(block_key(first)))
+    prefix = block_key(0).rstrip(b"0")
+    firsts = {place[0]: int(key[len(prefix) :]) for key, place in places.items() if key.startswith(prefix)}
+    ledger, blocks, first = None, {offset: places[block_key(n)][1] for offset, n in firsts.items()}, 0
+    for offset, size in large_values(file, meta):
+        start = file.peek(offset, 40)
+        if ledger is None and start.startswith(b'{"format": "anyrec"'):
+            with suppress(DataError):
+                text = file.read(offset, size).partition(b"\n")[0]
+                ledger = Ledger.parse(file, text, lambda _, *place: file.read(*place))
+        elif start.startswith(b"\x93NUMPY") and b"[('check'" in start:
+            blocks.setdefault(offset, size)
+    if ledger is not None:
+        ledger.manifest["blocks"] = []
+        for offset, size in sorted(blocks.items()):  # where a guessed position is wrong, the checksums fail
+            first = firsts.get(offset, first)
+            ledger.manifest["blocks"].append([first, offset, size, None])
+            with suppress(DataError), parsing("a block"):
+                first += len(load_block(file.read(offset, size), None)["sound"])
+    return ledger
 
 
 def rows_of(ledger: Ledger) -> Iterator[Row]:

@@ -48,7 +48,7 @@ def find_records(file: File, report: Report, *, trusts: Callable[[dict[bytes, Pl
     is_whole = is_whole and len(current) == pages.meta.main.entries > 0 and len(metas) == 2
     if not is_whole:
         freed = _freed(pages) if len(metas) == 2 else None
-        strays = np.setdiff1d(_all_leaves(pages), np.concatenate([reached, [] if freed is None else freed]))
+        strays = np.setdiff1d(_all_pages(pages, LEAF), np.concatenate([reached, [] if freed is None else freed]))
         found, torn = _from_strays(pages, strays.astype(np.uint64), current)
         if len(metas) < 2:  # the tree that was walked may be the older one
             current |= dict.fromkeys(torn)
@@ -64,8 +64,9 @@ def find_records(file: File, report: Report, *, trusts: Callable[[dict[bytes, Pl
     report.lost += [f"key {as_key(key)!r}" for key, place in sorted(current.items()) if place is None]
     if (unnamed := pages.meta.main.entries - len(current)) > 0:
         report.lost.append(f"{unnamed} records whose keys are gone too")
-    # Packers add that record, and `__len__`, in a last commit of their own.
-    may_lack_list = (unnamed > 0 or not pages.meta.main.entries) and last_commit in (None, 2)
+    # Packers add that record, and `__len__`, in a last commit of their own. A compacted copy shows no commits.
+    ends_in_samples = last_commit is not None and last_commit > 2 and metas[0].main.entries > 0
+    may_lack_list = (unnamed > 0 or not pages.meta.main.entries) and not ends_in_samples
     return Salvage(_whole(current), pages.meta, may_lack_list or b"__keys__" in current)
 
 
@@ -137,15 +138,23 @@ def _freed(pages: Pages) -> Array | None:
     return np.concatenate([leaves, *(listed[1 : 1 + int(listed[0])] for listed in lists if len(listed))])
 
 
-def _all_leaves(pages: Pages) -> Array:
-    """Each page that starts with its own number and calls itself a leaf."""
+def large_values(file: File, meta: Meta) -> Iterator[Place]:
+    """Every value that has pages of its own, without its key. Each size is that of its whole pages."""
+    for number in _all_pages(Pages(file, meta), OVERFLOW).tolist():
+        offset = number * meta.page_size + meta.header
+        count = int.from_bytes(file.read(offset - 4, 4), "little")
+        yield offset, max(0, min(count * meta.page_size - meta.header, file.size - offset))
+
+
+def _all_pages(pages: Pages, kind: int) -> Array:
+    """Each page that starts with its own number and is of this kind."""
     header, page_size, found = pages.meta.header, pages.meta.page_size, [np.empty(0, np.uint64)]
     everything = np.arange(pages.file.size // page_size, dtype=np.uint64)
     with progress("searching pages", len(everything)) as advance:
         for part in pages.in_parts(everything):
             block = pages.file.read(int(part[0]) * page_size, len(part) * page_size)
             own = np.frombuffer(block, "<u8")[:: page_size // 8] == part
-            found.append(part[own & (np.frombuffer(block, np.uint8)[header - 6 :: page_size] & 0x6F == LEAF)])
+            found.append(part[own & (np.frombuffer(block, np.uint8)[header - 6 :: page_size] & 0x6F == kind)])
             advance(len(part))
     return np.concatenate(found)
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from anyrec.containers.ledger import SIDE_SUFFIX, Ledger
+from anyrec.containers.ledger import RESERVED, SIDE_SUFFIX, Ledger
 from anyrec.containers.recordio import index_name
 from anyrec.containers.sniff import format_of
 from anyrec.errors import DataError, ExistsError, FormatError, UsageError
@@ -52,14 +52,18 @@ def repair(source: str, target: Path, options: Options, keep_doubtful: bool, ove
     elif found_format == "lmdb":
         by_record = Report(str(target))
         salvage = pages.find_records(
-            file, by_record, trusts=lambda places: keep_doubtful or bool(ledger or own.ledger_among(file, places))
+            file, by_record, trusts=lambda places: keep_doubtful or bool(ledger) or any(map(_is_reserved, places))
         )
-        if ledger := ledger or own.ledger_among(file, salvage.places):
+        if ledger := ledger or own.ledger_among(file, salvage.places, salvage.meta):
             save_own(ledger, own.held_in_lmdb(file, salvage.places, ledger))
             if ledger.manifest["blocks"][-1:] and ledger.manifest["blocks"][-1][-1] is None:
                 report.lost.append("the end of anyrec's metadata, so samples may be gone that are not listed")
         else:
             report = replace(by_record, notes=report.notes + by_record.notes)
+            if reserved := list(filter(_is_reserved, salvage.places)):
+                report.notes.append("anyrec's metadata is gone, so each sample has only its main field")
+            for key in reserved:
+                del salvage.places[key]
             with _staged(target, [], overwrite) as path:
                 lmdb.repair(file, salvage, path, options, report)
                 _require_some(file, report)
@@ -71,6 +75,10 @@ def repair(source: str, target: Path, options: Options, keep_doubtful: bool, ove
             arrays.save(feed, writer, report)
             _require_some(file, report)
     return asdict(report)
+
+
+def _is_reserved(key: bytes) -> bool:
+    return key.startswith(RESERVED.encode())
 
 
 def _format(file: File) -> str:
