@@ -1,5 +1,6 @@
 """Whatever stops a writer, the destination is absent, or old, or complete, and a rerun finishes the job."""
 
+import gc
 import shutil
 import subprocess
 import sys
@@ -103,6 +104,7 @@ def test_a_full_disk(tmp_path, small_disk, suffix, monkeypatch):
     with anyrec.Writer(path := small_disk / f"a{suffix}") as writer:
         writer.write({"label": 1})
     for room in (0, 20, 200, 500, 900, 1500)[: 6 if suffix in (".h5", ".mat") else 5]:
+        gc.collect()  # a replaced file takes room for as long as a dataset has it open
         (filler := small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - (room << 10)))
         old = content(path)
         message = cli("convert", source, path, "--overwrite", status=1).err
