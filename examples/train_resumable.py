@@ -60,4 +60,5 @@ for epoch in range(loader.state_dict()["epoch"], args.epochs):
         if step % args.save_every == 0:
             save()
 save()
+dist.barrier()  # a rank that exits right after a collective can abort in gloo's threads
 dist.destroy_process_group()

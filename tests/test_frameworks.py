@@ -75,7 +75,7 @@ def test_torchrun_is_killed_and_resumes_on_more_ranks(numbered, tmp_path):
             process.send_signal(signal.SIGKILL)
     assert 0 < torch.load(tmp_path / "state.pt")["visits"].sum() < 1001
     with torchrun(3, *arguments, 1000) as job:
-        assert job.wait() == 0
+        assert "saved at sample 1001 of epoch 0" in job.communicate()[0]
     assert torch.load(tmp_path / "state.pt")["visits"].tolist() == [1] * 1001
 
 

@@ -21,7 +21,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 import anyrec
 from anyrec.viewer.server import start
-from tests.helpers import FIXTURES, cli, data_file, encoded, flip_bit, picture_file, pixels
+from tests.helpers import FIXTURES, cli, data_file, encoded, picture_file, pixels
 from tests.test_conformance import PATHS
 
 HOSTILE = "\"'><img src=x onerror=document.title=1><script>document.title=1</script>{{7*7}}"
@@ -80,7 +80,8 @@ def test_a_visit_by_keyboard(browser, view, tmp_path, suffix):
             mask = encoded((pixels(at, channels=1) // 90).astype(np.uint8))
             sample = {"image": picture_file(at), "mask": mask, "label": at % 2, "text": f"{HOSTILE} word{at}."}
             writer.write(sample | {HOSTILE: {"deep": [HOSTILE]}}, key)
-    flip_bit(data_file(path), data_file(path).read_bytes().index(picture_file(2)) + 99)
+    spoilt = picture_file(2)[::-1]  # everywhere, as an LMDB page can hold an outdated copy
+    data_file(path).write_bytes(data_file(path).read_bytes().replace(picture_file(2), spoilt))
     browser.get(view(path))
     assert texts(browser, ".tile small") == keys[:60]
     assert texts(browser, ".tile b")[:3] == [HOSTILE, "dog", "damaged"]
