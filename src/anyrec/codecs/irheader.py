@@ -32,8 +32,8 @@ def unpack(record: bytes) -> Unpacked:
     return Unpacked(label, id1, id2, record[HEADER.size + 4 * flag :])
 
 
-def body_of(record: bytes) -> bytes:
-    return record[HEADER.size + 4 * int.from_bytes(record[:4], "little") :]
+def body_of(record: bytes | memoryview) -> bytes:
+    return bytes(record[HEADER.size + 4 * int.from_bytes(record[:4], "little") :])
 
 
 def try_unpack(record: bytes) -> Unpacked | None:
@@ -62,11 +62,3 @@ def is_intact(record: bytes | memoryview) -> bool:
     """Whether the record has a checksum, and fits it."""
     found = crc32(memoryview(record)[HEADER.size :], crc32(record[:16]))
     return int.from_bytes(record[16:24], "little") == CHECKED << 32 | found
-
-
-def checked_body(record: memoryview) -> bytes:
-    if len(record) >= HEADER.size:
-        flag, _, _, id2 = HEADER.unpack_from(record)
-        if id2 == CHECKED << 32 | crc32(record[HEADER.size :], crc32(record[:16])):
-            return record[HEADER.size + 4 * flag :].tobytes()
-    raise DataError("the record fails its checksum. `anyrec repair` saves the others")

@@ -107,7 +107,9 @@ class _Bodies(Source):
                 record = memoryview(stretch)[HEAD.size : HEAD.size + length]
                 if magic != MAGIC or not 0 <= len(stretch) - HEAD.size - length < 4:
                     record = memoryview(read_record(self._file, offset, stretch)[0])
-                bodies.append(irheader.checked_body(record) if self._checksums else irheader.body_of(bytes(record)))
+                if self._checksums and not irheader.is_intact(record):
+                    raise DataError("the record fails its checksum. `anyrec repair` saves the others")
+                bodies.append(irheader.body_of(record))
         except DataError as error:
             key = self._ledger.keys[positions[len(bodies)]]
             raise located(error, f"{self._file.name}, key {key!r} at offset {offsets[len(bodies)]}") from None

@@ -149,9 +149,9 @@ class Transfer:
     def _write_remote(self, pieces: list[Piece], own: list[Piece], scheduler: str | None) -> tuple[list[Outcome], bool]:
         """Shards go straight to their places. Until all are there, their folder is refused as incomplete."""
         mine = {self._set_of(piece) for piece in pieces}
-        for url in dict.fromkeys(map(self._url, self.datasets)):
+        for url in () if self.overwrite else map(self._url, self.datasets):
             shard = (manifest_at(url) or {}).get("shard") if self.shaping.shards else None
-            if not (self.overwrite or (shard and shard[2] in mine)):
+            if not (shard and shard[2] in mine):
                 upload.check_free(url, but_shards=bool(self.shaping.shards and not shard))
         outcomes = cluster.run(self._upload, own, scheduler)
         for piece in set(pieces) - set(own):

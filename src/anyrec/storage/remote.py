@@ -27,10 +27,15 @@ def info_of(url: str) -> Mapping[str, Any]:
     return persistently(url, lambda: dict(system.info(path)))
 
 
+def _path_and_query(url: str) -> tuple[str, str]:
+    path, mark, query = url.partition("?") if is_http(url) else (url, "", "")
+    return path, mark + query
+
+
 def joined_url(url: str, name: str) -> str:
     """A signed URL keeps its query."""
-    path, mark, query = url.partition("?") if is_http(url) else (url, "", "")
-    return f"{path.rstrip('/')}/{name}{mark}{query}"
+    path, query = _path_and_query(url)
+    return f"{path.rstrip('/')}/{name}{query}"
 
 
 class RemoteFile(File):
@@ -47,8 +52,8 @@ class RemoteFile(File):
 
     def beside(self, name: str) -> File | None:
         if name not in self._beside:
-            path, mark, query = self.location.partition("?") if is_http(self.location) else (self.location, "", "")
-            url = f"{path.rpartition('/')[0]}/{name}{mark}{query}"
+            path, query = _path_and_query(self.location)
+            url = f"{path.rpartition('/')[0]}/{name}{query}"
             try:
                 info = info_of(url)
             except NotFoundError:
