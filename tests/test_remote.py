@@ -87,6 +87,23 @@ def test_shards_on_s3_open_only_when_all_are_there(bucket, tree):
     assert len(anyrec.open(url)) == 4
 
 
+@pytest.mark.parametrize("suffix", [".rec", ".lmdb"])
+def test_overwriting_on_s3_spares_other_objects(s3, bucket, tree, suffix):
+    s3.pipe(notes := f"{bucket}/a{suffix}/notes/todo.txt", b"mine")
+    assert "holds notes" in cli("pack", tree, f"{bucket}/a{suffix}", "--overwrite", status=2).err
+    assert s3.cat(notes) == b"mine"
+
+
+@pytest.mark.parametrize("suffix", [".rec", ".lmdb"])
+def test_overwriting_on_s3_leaves_nothing_of_another_layout(s3, bucket, tree, suffix):
+    url, foreign = f"{bucket}/a{suffix}", "insightface" if suffix == ".rec" else "folder"
+    s3.pipe(f"{url}.backup", b"mine")
+    for source, options in [(tree, ["--dialect", foreign]), (tree / "dog", ["--shards", 2]), (tree, [])]:
+        cli("pack", source, url, "--overwrite", *options)
+        assert anyrec.open(url).keys == list(files_in(source))
+    assert len(s3.find(url)) == 1 and s3.cat(f"{url}.backup") == b"mine"
+
+
 def test_an_object_that_changes_is_an_error(s3, bucket, web, numbered, tmp_path):
     numbered(9)
     cli("convert", path := tmp_path / "numbered.rec", f"{bucket}/a.rec")

@@ -149,6 +149,8 @@ class Transfer:
     def _write_remote(self, pieces: list[Piece], own: list[Piece], scheduler: str | None) -> tuple[list[Outcome], bool]:
         """Shards go straight to their places. Until all are there, their folder is refused as incomplete."""
         mine = {self._set_of(piece) for piece in pieces}
+        for url in map(self._url, self.datasets):
+            upload.check_replaceable(url)
         for url in () if self.overwrite else map(self._url, self.datasets):
             shard = (manifest_at(url) or {}).get("shard") if self.shaping.shards else None
             if not (shard and shard[2] in mine):
@@ -158,8 +160,7 @@ class Transfer:
             if (manifest_at(self._url(self.place(piece))) or {}).get("shard", [None])[-1] != self._set_of(piece):
                 return outcomes, False
         for url in map(self._url, self.datasets):
-            wanted = f"-of-{self.shaping.shards:05d}." if self.shaping.shards else None
-            upload.remove_other_shards(url, wanted)
+            upload.remove_replaced(url, self.shaping.shards)
         return outcomes, True
 
     def _url(self, name: str) -> str:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -14,35 +14,47 @@ from anyrec.errors import ExistsError, accessing
 from anyrec.storage.derived import cache_folder
 from anyrec.storage.places import LMDB_DATA
 from anyrec.storage.servers import file_system, persistently
+from anyrec.writing.staging import LMDB_FILES, check_only_dataset
 
 Result = TypeVar("Result")
 
 
-def objects_at(url: str) -> list[str]:
-    """The paths of the object at the URL and of all below it."""
+def _objects_at(url: str) -> set[str]:
+    """The object at the URL as "", and those below it as "/NAME"."""
     system, path = file_system(url)
-    return sorted(persistently(url, lambda: system.find(path) if system.exists(path) else []))
+    # An object store may have both, and then lists only those below.
+    found = persistently(url, lambda: [path] * system.isfile(path) + system.find(path))
+    return {name.removeprefix(path) for name in found if not name.endswith("/")}
+
+
+def _shards_among(names: Iterable[str]) -> set[str]:
+    return {name for name in names if re.match(r"/part-\d+-of-", name)}
+
+
+def _remove(url: str, names: Iterable[str]) -> None:
+    system, path = file_system(url)
+    for name in sorted(names):  # a data file sorts before its side files
+        persistently(url, partial(system.rm_file, path + name))
 
 
 def check_free(url: str, *, but_shards: bool) -> None:
     """With `but_shards`, the side files of shards that are on their way do not count."""
-    if set(objects_at(url)) - set(_shards_at(url) if but_shards else ()):
+    found = _objects_at(url)
+    if found - (_shards_among(found) if but_shards else set()):
         raise ExistsError(f"{url} exists; pass --overwrite to replace it")
 
 
-def _shards_at(url: str) -> list[str]:
-    path = file_system(url)[1]
-    return [found for found in objects_at(url) if re.match(r"/part-\d+-of-", found.removeprefix(path))]
+def check_replaceable(url: str) -> None:
+    check_only_dataset(url, [name.split("/")[1] for name in _objects_at(url) if name])
 
 
-def remove(url: str, paths: Sequence[str]) -> None:
-    for path in paths:
-        persistently(url, partial(file_system(url)[0].rm_file, path))
-
-
-def remove_other_shards(url: str, wanted: str | None) -> None:
-    """Those that an overwritten dataset had beyond the new ones, whose names hold `wanted`."""
-    remove(url, [found for found in _shards_at(url) if wanted is None or wanted not in found])
+def remove_replaced(url: str, shards: int | None) -> None:
+    """What is left of an overwritten dataset that was cut differently, and would hide the new one or mix with it."""
+    found = _objects_at(url)
+    if shards:
+        _remove(url, {name for name in found if f"-of-{shards:05d}." not in name})
+    else:
+        _remove(url, _shards_among(found))
 
 
 def upload(url: str, write: Callable[[Path], Result]) -> Result:
@@ -54,8 +66,9 @@ def upload(url: str, write: Callable[[Path], Result]) -> Result:
         result = write(folder / name)
         main = folder / name / LMDB_DATA if (folder / name).is_dir() else folder / name
         sides = sorted(path for path in folder.rglob("*") if path.is_file() and path != main)
-        if sides:  # the old data must never be seen with the new side files
-            remove(url, objects_at(f"{parent}/{main.relative_to(folder)}"))
+        old = _objects_at(url) & {"", *(f"/{file}" for file in LMDB_FILES)}
+        if sides or old != {str(main).removeprefix(str(folder / name))}:  # old and new files must never be seen mixed
+            _remove(url, old)
         for path in (*sides, main):
             _put(path, f"{parent}/{path.relative_to(folder)}")
         shutil.rmtree(folder)

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -25,6 +25,14 @@ def storing(path: Path) -> Iterator[None]:
         if isinstance(error, sqlite3.Error) or type(error).__module__ == "lmdb":
             raise StorageError(f"{path}: {error}; is the disk full?") from error
         raise
+
+
+def check_only_dataset(folder: object, names: Iterable[str]) -> None:
+    """Overwriting a folder removes it, so it must hold nothing but a dataset."""
+    if strangers := [name for name in names if name not in LMDB_FILES and not name.lstrip(".").startswith("part-")]:
+        raise ExistsError(
+            f"{folder} is a folder that holds {min(strangers)}, which is no part of a dataset; move it first"
+        )
 
 
 class Staging:
@@ -50,16 +58,8 @@ class Staging:
         for path in (self.destination.with_name(name) for name in reversed(names)):
             if os.path.lexists(path) and not overwrite:
                 raise ExistsError(f"{path} exists; pass --overwrite (overwrite=True) to replace it")
-            if path.is_dir() and (strangers := self._strangers(path)):
-                raise ExistsError(
-                    f"{path} is a folder that holds {strangers[0]}, which is no part of a dataset; move it first"
-                )
-
-    def _strangers(self, folder: Path) -> list[str]:
-        def belongs(name: str) -> bool:
-            return name in LMDB_FILES or name.lstrip(".").startswith("part-")
-
-        return sorted(name for name in os.listdir(folder) if not belongs(name))
+            if path.is_dir():
+                check_only_dataset(path, os.listdir(path))
 
     def reset(self) -> None:
         self._clear()
