@@ -79,6 +79,21 @@ def test_contiguous_arrays_larger_than_a_slab(tmp_path, axis):
     assert_same(ds.read([-1, 0, 1])["x"], np.moveaxis(stored, axis, 0)[[-1, 0, 1]])
 
 
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("task_bytes", [1, 700, 1 << 20])
+def test_matlabs_chunks_of_one_sample(tmp_path, monkeypatch, task_bytes, cache):
+    monkeypatch.setattr("anyrec.containers.chunks.TASK_BYTES", task_bytes)
+    monkeypatch.setattr("anyrec.containers.chunks.TILE_BYTES", 2000)
+    stored = numbers(23, 7, 2, 5, dtype=">f8")
+    stored[9:12] = 7
+    with h5py.File(path := tmp_path / "a.mat", "w", userblock_size=512) as file:
+        x = file.create_dataset("x", stored.shape, ">f8", chunks=(3, 4, 2, 1), compression="gzip", fillvalue=7)
+        x[:9], x[12:], x.attrs["MATLAB_class"] = stored[:9], stored[12:], np.bytes_("double")
+    with path.open("r+b") as stream:
+        stream.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
+    assert_same(anyrec.open(path, sample_axis=0, cache=cache).read([4, 0, 4])["x"], stored.T[[4, 0, 4]].astype("f8"))
+
+
 def test_absent_chunks_and_skipped_filters(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         x = file.create_dataset("x", (3, 4), "i4", chunks=(1, 4), compression="gzip", fillvalue=7)

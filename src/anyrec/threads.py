@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 THREAD_NAME = "anyrec"
 REUSED_SIZES = range(1 << 20, 192 << 20)
 MOST_SIZES, MOST_SPARE = 8, 6
+KEPT_BY_MALLOC = 31 << 20
 
 
 def usable_cores() -> int:
@@ -89,6 +90,9 @@ class Pool:
             yield done.pop()  # keeps no reference, so the consumer alone decides how long the result lives
 
     def __enter__(self) -> Self:
+        # glibc gives each task's buffers back to the system, and the next task faults them in again, until it has
+        # seen a larger block freed (M_MMAP_THRESHOLD in `man mallopt`). This one is never touched.
+        np.empty(KEPT_BY_MALLOC, np.uint8)
         self._spare = Spare() if self._spare is None else self._spare
         return self
 

@@ -15,7 +15,7 @@ from anyrec.schema import Array, Shape
 from anyrec.storage.file import File
 from anyrec.threads import Pool
 
-TASK_BYTES = 2 << 20
+TASK_BYTES = 4 << 20
 TILE_BYTES = 96 << 20
 SLAB_BYTES = 1 << 20
 SMALL_SLAB_BYTES = 1024
@@ -27,6 +27,22 @@ class Group(NamedTuple):
     layer: int
     slots: Any  # in the output
     within: Any  # in the chunk
+
+
+Edge = tuple[range, slice, slice]  # along one axis: places in the grid, their part of the output, and what is used
+
+
+class Strip(NamedTuple):
+    """Neighbouring chunks of a layer, which are copied to the output in one step."""
+
+    places: list[Shape]  # in the grid
+    target: tuple[slice, ...]  # in the output
+    used: tuple[slice, ...]  # of the strip
+
+    @classmethod
+    def of(cls, edges: Sequence[Edge]) -> "Strip":
+        places, target, used = zip(*edges, strict=True) if edges else ((), (), ())
+        return cls(list(itertools.product(*places)), target, used)
 
 
 @dataclass(frozen=True)
@@ -75,30 +91,35 @@ class Chunks:
     def _gather(self, rows: Array, axes: Shape, box: Sequence[range], dtype: np.dtype[Any], pool: Pool) -> Array:
         out = pool.empty((len(rows), *map(len, box)), dtype)
         depth, *steps = (self.chunk[axis] for axis in axes)
-        edges = [
-            [(at // step, slice(at - span.start, at - span.start + step), slice(span.stop - at)) for at in span[::step]]
-            for span, step in zip(box, steps, strict=True)
-        ]
-        # For each chunk of a layer: its place in the grid, its part of the output, and the part of it that is used.
-        cells = [tuple(zip(*cell, strict=True)) or ((), (), ()) for cell in itertools.product(*edges)]
-        work = [(group, cell) for group in _groups(rows, depth) for cell in cells]
+        per_task = max(1, TASK_BYTES // (math.prod(self.chunk) * self.dtype.itemsize))
+        # Transposed one by one, MATLAB's chunks would scatter short runs over the output. Joined, they give whole rows.
+        widths = [per_task if axis == axes[-1] == 0 and depth == 1 else 1 for axis in axes[1:]]
+        strips = [Strip.of(edges) for edges in itertools.product(*map(_edges, box, steps, widths))]
+        work = [(group, strip) for group in _groups(rows, depth) for strip in strips]
         tables = [table.transpose(axes) for table in (self.offsets, self.sizes, self.deflated)]
 
         def run(span: range) -> None:
             part = work[span.start : span.stop]
-            places = tuple(np.array([(group.layer, *cell[0]) for group, cell in part]).T)
+            places = tuple(np.array([(group.layer, *place) for group, strip in part for place in strip.places]).T)
             offsets, sizes, deflated = (table[places].tolist() for table in tables)
-            for (group, (_, target, used)), offset, data, packed in zip(
-                part, offsets, self.file.read_many(offsets, sizes), deflated, strict=True
-            ):
-                found = self._unpack(data, offset, packed).transpose(axes)[group.within, *used] if data else self.fill
-                out[group.slots, *target] = found
+            chunks = map(self._unpack, self.file.read_many(offsets, sizes), offsets, deflated)
+            for group, strip in part:
+                found = next(chunks) if len(strip.places) == 1 else self._joined(chunks, len(strip.places), dtype)
+                out[group.slots, *strip.target] = found.transpose(axes)[group.within, *strip.used]
 
-        per_task = max(1, TASK_BYTES // (math.prod(self.chunk) * self.dtype.itemsize))
-        pool.map(run, pool.slices(len(work), per_task))
+        pool.map(run, pool.slices(len(work), per_task // len(strips[0].places)))
         return out
 
+    def _joined(self, chunks: Iterator[Array], count: int, dtype: np.dtype[Any]) -> Array:
+        """Along the file's first axis. Each is cast as it comes, while the processor's cache has it."""
+        joined = np.empty((count, *self.chunk), dtype)
+        for at in range(count):
+            joined[at] = next(chunks)
+        return joined.reshape(-1, *self.chunk[1:])
+
     def _unpack(self, data: bytes | bytearray, offset: int, deflated: bool) -> Array:
+        if not data:
+            return np.broadcast_to(self.fill, self.chunk)
         size = math.prod(self.chunk) * self.dtype.itemsize
         try:
             if deflated:
@@ -109,6 +130,15 @@ class Chunks:
                 f"{self.file.name}: the chunk of {self.name} at offset {offset} is damaged ({error}). "
                 "`anyrec repair` saves the other samples"
             ) from error
+
+
+def _edges(span: range, step: int, width: int) -> list[Edge]:
+    """`span` in pieces of `width` chunks."""
+    bounds = itertools.pairwise([*span[:: step * width], span.stop])
+    return [
+        (range(start // step, -(-stop // step)), slice(start - span.start, stop - span.start), slice(stop - start))
+        for start, stop in bounds
+    ]
 
 
 def _groups(rows: Array, depth: int) -> list[Group]:
