@@ -6,19 +6,22 @@ Each line of input has the signal's name, N and the command, and runs in a fork,
 import os
 import signal
 import sys
-import threading
 from functools import wraps
 from importlib import import_module
 
 import anyrec.jobs.transfer
 import anyrec.writing.draft
 import anyrec.writing.hdf5
+import anyrec.writing.journal
+import anyrec.writing.sinks
 from anyrec.cli.main import main
 from anyrec.dialects.base import registered
 
 STEPS = [
     *((os, name) for name in ("fsync", "rename", "replace", "unlink", "rmdir")),
     (anyrec.writing.draft.Draft, "add"),
+    (anyrec.writing.journal.Journal, "_save"),
+    (anyrec.writing.sinks, "put_all"),
     (anyrec.writing.hdf5.Hdf5Sink, "fill"),
     (anyrec.writing.hdf5.MatSink, "fill"),
 ]
@@ -29,7 +32,7 @@ def run(number, left, command):
         @wraps(function)
         def step(*arguments, **options):
             nonlocal left
-            if threading.current_thread() is threading.main_thread() and (left := left - 1) == -1:
+            if (left := left - 1) == -1:
                 os.kill(os.getpid(), number)
             return function(*arguments, **options)
 
@@ -38,6 +41,7 @@ def run(number, left, command):
     for owner, name in STEPS:
         setattr(owner, name, counting(getattr(owner, name)))
     anyrec.writing.draft.BLOCK_SAMPLES = 5
+    anyrec.jobs.transfer.batch_size = lambda _: 2
     sys.argv[1:] = command
     try:
         main()

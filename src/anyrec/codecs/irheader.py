@@ -10,6 +10,7 @@ from anyrec.errors import DataError
 from anyrec.schema import Array
 
 HEADER = struct.Struct("<IfQQ")
+_START = struct.Struct("<IfQ")  # all but id2
 CHECKED = int.from_bytes(b"AnyR", "little")  # in the high half of id2, it says that the low half is a checksum
 EXACT_UP_TO = 2**24  # float32 rounds larger whole numbers
 
@@ -43,15 +44,15 @@ def try_unpack(record: bytes) -> Unpacked | None:
         return None
 
 
-def pack(label: float | Array, id1: int, body: bytes, id2: int | None = None) -> bytes:
-    """Without an `id2` of the caller's, the record carries a checksum there."""
+def head(label: float | Array, id1: int, body: bytes, id2: int | None = None) -> bytes:
+    """What goes before the body. Without an `id2` of the caller's, the record carries a checksum there."""
     if isinstance(label, np.ndarray):
-        start, body = HEADER.pack(label.size, 0, id1, 0)[:16], label.astype("<f4").tobytes() + body
+        start, labels = _START.pack(label.size, 0, id1), label.astype("<f4").tobytes()
     else:
-        start = HEADER.pack(0, label, id1, 0)[:16]
+        start, labels = _START.pack(0, label, id1), b""
     if id2 is None:
-        id2 = CHECKED << 32 | crc32(body, crc32(start))
-    return b"".join([start, id2.to_bytes(8, "little"), body])
+        id2 = CHECKED << 32 | crc32(body, crc32(start + labels))
+    return start + id2.to_bytes(8, "little") + labels
 
 
 def has_checksum(record: bytes) -> bool:

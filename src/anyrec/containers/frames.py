@@ -1,6 +1,7 @@
 """RecordIO's frames: writing them, joining them into records, and finding them all."""
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,22 @@ def frame(payload: bytes) -> bytes:
     edges = [-4, *(4 * cuts).tolist(), len(payload)]
     flags = [FIRST, *[MIDDLE] * (len(cuts) - 1), LAST]
     return b"".join(_part(flag, payload[edges[i] + 4 : edges[i + 1]]) for i, flag in enumerate(flags))
+
+
+def frames(heads: Sequence[bytes], bodies: Sequence[bytes]) -> tuple[bytes, list[int]]:
+    """Records end to end, and the size of each. A payload comes in two parts, so that it is copied only once."""
+    parts: list[bytes] = []
+    sizes = []
+    for head, body in zip(heads, bodies, strict=True):
+        size = len(head) + len(body)
+        parts += HEAD.pack(MAGIC, min(size, LONGEST)), head, body, bytes(-size % 4)
+        sizes.append(HEAD.size + size + -size % 4)
+    if max(sizes) <= LONGEST:
+        whole = b"".join(parts)
+        if np.count_nonzero(np.frombuffer(whole, "<u4") == _MAGIC_WORD) == len(sizes):  # so none needs splitting
+            return whole, sizes
+    framed = [frame(head + body) for head, body in zip(heads, bodies, strict=True)]
+    return b"".join(framed), list(map(len, framed))
 
 
 def _part(flag: int, data: bytes) -> bytes:

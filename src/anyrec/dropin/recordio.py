@@ -171,7 +171,8 @@ def pack(header: Any, s: bytes) -> bytes:
         (labels == np.round(labels)) & (labels.astype(np.float32).astype(float) != labels) & (abs(labels) < 2.0**63)
     ).any():
         raise DataError(f"the label {label} would be rounded, as a header holds float32; keep it in id2 or in the body")
-    return irheader.pack(float(labels[0]) if isinstance(label, numbers.Number) else labels, id1, bytes(s), id2)
+    body = bytes(s)
+    return irheader.head(float(labels[0]) if isinstance(label, numbers.Number) else labels, id1, body, id2) + body
 
 
 def unpack(s: bytes) -> tuple[IRHeader, bytes]:

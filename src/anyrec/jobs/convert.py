@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, replace
-from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +10,14 @@ from anyrec.codecs.picture import file_of
 from anyrec.codecs.picture_files import check_is_whole
 from anyrec.errors import DataError, UsageError, accessing, parsing
 from anyrec.imaging import jpeg
-from anyrec.jobs.feed import Feed, Item
+from anyrec.jobs.feed import Feed
 from anyrec.keys import printable
 from anyrec.opening import open_source
 from anyrec.schema import Array, Key, Options, Picture
 from anyrec.sources.base import Source, each_or_error
 from anyrec.sources.views import Selected
 from anyrec.threads import Pool
+from anyrec.writing.draft import Item
 from anyrec.writing.stored import stored_kinds, stored_window
 
 
@@ -66,7 +66,7 @@ class SourceFeed(Feed):
         return self._source.key(index) if self._source.keyed else None
 
     def load(self, indices: Array, pool: Pool) -> list[Item | DataError]:
-        return each_or_error(lambda part: list(starmap(Item, stored_window(self._source, part, pool))), indices)
+        return each_or_error(lambda part: stored_window(self._source, part, pool), indices)
 
     def check(self, indices: Array, items: list[Item | DataError]) -> list[Item | DataError]:
         for at, item in enumerate(items):

@@ -3,6 +3,7 @@
 import csv
 import os
 import posixpath
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,7 @@ class _Extraction:
             "skipped": skipped,
         }
 
-    def _save(self, position: int, key: Key, sample: dict[str, Any]) -> list[Any]:
+    def _save(self, position: int, key: Key, sample: Mapping[str, Any]) -> list[Any]:
         """Writes the sample's files, and returns its row."""
         if unknown := sample.keys() - self._source.schema.keys():
             raise DataError(

@@ -2,17 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 from anyrec.errors import DataError
 from anyrec.schema import Array, Key, Kind
 from anyrec.threads import Pool
-
-
-class Item(NamedTuple):
-    key: Key | None
-    sample: dict[str, Any]
-    number: int | None = None  # its key in a RecordIO index
+from anyrec.writing.draft import Item
 
 
 class Feed(ABC):

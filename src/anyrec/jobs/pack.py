@@ -19,11 +19,12 @@ from anyrec.codecs.picture import describe
 from anyrec.codecs.picture_files import SUFFIXES, header
 from anyrec.errors import DataError, NotFoundError, UsageError
 from anyrec.imaging.faults import faults
-from anyrec.jobs.feed import Feed, Item
+from anyrec.jobs.feed import Feed
 from anyrec.jobs.lists import Lst, Parser, Row, Table
 from anyrec.jobs.trees import Companions, class_names, files_below
 from anyrec.schema import Array, Picture, Style
 from anyrec.threads import Pool
+from anyrec.writing.draft import Item
 
 PACKED = Style(exif=True, vouched=True)  # by `check`, before it is written
 SLOW_READ = 200e-6  # seconds

@@ -1,5 +1,6 @@
 """Re-encodes pictures, where the user asks for it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class Recoding:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
-    def apply(self, sample: dict[str, Any], masks: tuple[str, ...]) -> dict[str, Any]:
+    def apply(self, sample: Mapping[str, Any], masks: tuple[str, ...]) -> dict[str, Any]:
         if self.center_crop and "boxes" in sample:
             raise UsageError("--center-crop would leave the boxes in the wrong place")
         return {name: self._recoded(name, value, name in ("mask", *masks)) for name, value in sample.items()}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import xxhash
 from anyrec.errors import DataError, StorageError, UsageError, accessing, redacted
 from anyrec.jobs import cluster, upload
 from anyrec.jobs.convert import Datasets
-from anyrec.jobs.feed import Feed, Item
+from anyrec.jobs.feed import Feed
 from anyrec.jobs.pack import Files
 from anyrec.jobs.recode import Recoding
 from anyrec.jobs.written import manifest_at
@@ -24,10 +25,10 @@ from anyrec.schema import Array
 from anyrec.storage.places import is_url
 from anyrec.storage.servers import is_http
 from anyrec.threads import Pool
+from anyrec.writing.draft import Item, batch_size
 from anyrec.writing.staging import Staging
 from anyrec.writing.writer import Writer, sink_for
 
-CHUNK_BYTES = 4 << 20
 WINDOW_BYTES = 256 << 20
 
 
@@ -220,24 +221,28 @@ class Transfer:
         return Outcome(len(indices) - len(writer.skipped), writer.skipped)
 
     def _pour(self, indices: Array, writer: Writer) -> None:
-        feed, shaping = self.feed, self.shaping
-        repeats = self._repeats if shaping.shards or shaping.splits else set()
-        step = min(WINDOW_BYTES // feed.item_bytes, 4096) if feed.shares_reads else CHUNK_BYTES // feed.item_bytes
-        chunks = np.split(indices, range(0, len(indices), max(1, step if feed.shares_reads else min(step, 256)))[1:])
+        feed, batch = self.feed, batch_size(self.feed.item_bytes)
+        step = max(1, min(WINDOW_BYTES // feed.item_bytes, 4096)) if feed.shares_reads else batch
+        chunks = (indices[start : start + step] for start in range(0, len(indices), step))
         with Pool(self.threads) as pool, progress(f"writing {writer.path.name}", len(indices)) as advance:
-            loaded = ((chunk, feed.load(chunk, pool)) for chunk in chunks if len(chunk))
-            for chunk in pool.ahead(lambda pair: self._checked(*pair), loaded, 1 if feed.shares_reads else 0):
-                for index, item in chunk:
-                    try:
-                        if isinstance(item, DataError):
-                            raise item
-                        if index in repeats:
-                            raise DataError(f"the key {item.key!r} is taken by an earlier sample; keys must differ")
-                        number = None if self.append or shaping.renumber else item.number
-                        writer.write(item.sample, None if shaping.renumber else item.key, index_key=number)
-                    except DataError as error:
-                        self._skip(error, writer)
-                advance(len(chunk))
+            loaded = ((chunk, feed.load(chunk, pool)) for chunk in chunks)
+            for items in pool.ahead(lambda pair: self._checked(*pair), loaded, 1 if feed.shares_reads else 0):
+                for start in range(0, len(items), batch):
+                    self._write_batch(items[start : start + batch], writer)
+                advance(len(items))
+
+    def _write_batch(self, items: list[Item | DataError], writer: Writer) -> None:
+        """All at once, or else one by one, which finds the bad ones."""
+        if len(sound := [item for item in items if isinstance(item, Item)]) == len(items):
+            with suppress(DataError):
+                return writer.write_all(sound)
+        for item in items:
+            try:
+                if isinstance(item, DataError):
+                    raise item
+                writer.write(item.sample, item.key, index_key=item.number)
+            except DataError as error:
+                self._skip(error, writer)
 
     def _skip(self, error: DataError, writer: Writer) -> None:
         if not self.shaping.skip_errors:
@@ -245,9 +250,23 @@ class Transfer:
             raise DataError(f"{error}. Pass --on-error skip to leave such samples out{renumber}") from None
         writer.skip(str(error))
 
-    def _checked(self, indices: Array, items: list[Item | DataError]) -> list[tuple[int, Item | DataError]]:
-        items = self.feed.check(indices, items)
-        return list(zip(indices.tolist(), map(self._recoded, items) if self.shaping.recoding else items, strict=True))
+    def _checked(self, indices: Array, items: list[Item | DataError]) -> list[Item | DataError]:
+        shaping, items = self.shaping, self.feed.check(indices, items)
+        items = list(map(self._recoded, items)) if shaping.recoding else items
+        if shaping.shards or shaping.splits or shaping.renumber or self.append:
+            return list(map(self._rekeyed, indices.tolist(), items))
+        return items
+
+    def _rekeyed(self, index: int, item: Item | DataError) -> Item | DataError:
+        if isinstance(item, DataError):
+            return item
+        if self.shaping.renumber:
+            return Item(None, item.sample)
+        if self.append:
+            return Item(item.key, item.sample)
+        if index in self._repeats:
+            return DataError(f"the key {item.key!r} is taken by an earlier sample; keys must differ")
+        return item
 
     def _recoded(self, item: Item | DataError) -> Item | DataError:
         if isinstance(item, DataError):
@@ -261,7 +280,7 @@ class Transfer:
     def _repeats(self) -> set[int]:
         """The inputs whose key an earlier one has. A writer sees only those within its own piece."""
         feed = self.feed
-        if self.shaping.renumber or feed.key(0) is None:
+        if feed.key(0) is None:
             return set()
         digests = np.fromiter((xxhash.xxh3_128_digest(as_bytes(feed.key(at) or 0)) for at in range(len(feed))), "S16")
         return set(np.delete(np.arange(len(feed)), np.unique(digests, return_index=True)[1]).tolist())

@@ -1,24 +1,37 @@
 """A dataset that is being written. It commits a block at a time, and resumes after the last one."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from deflate import crc32
 
 from anyrec.containers.ledger import VERSION, dump_block
 from anyrec.errors import DataError
-from anyrec.keys import as_bytes
+from anyrec.keys import as_bytes, as_key
 from anyrec.schema import Key, Kind, kind_of
-from anyrec.writing.fields import Account, Cell
+from anyrec.writing.fields import Account, Cells, storable
 from anyrec.writing.journal import Journal
-from anyrec.writing.sinks import Entry, OwnLmdbSink, Sink
+from anyrec.writing.sinks import Entries, OwnLmdbSink, Places, Sink
 
 BLOCK_SAMPLES = 4096
 BLOCK_BYTES = 32 << 20
+BATCH_BYTES = 4 << 20
 LONGEST_KEY = 4096
+
+
+def batch_size(sample_bytes: int) -> int:
+    """How many samples are best added at once."""
+    return max(1, min(BLOCK_SAMPLES // 8, BATCH_BYTES // sample_bytes))
+
+
+class Item(NamedTuple):
+    key: Key | None
+    sample: Mapping[str, Any]
+    number: int | None = None  # its key in a RecordIO index
 
 
 @dataclass
@@ -44,78 +57,88 @@ class Draft:
 
     def _start_block(self) -> None:
         self._keys: list[bytes] = []
-        self._rows: list[list[Any]] = []
+        self._columns: defaultdict[str, list[Any]] = defaultdict(list)
         self._bytes = 0
 
-    def add(self, sample: Mapping[str, Any], key: Key | None, index_key: int | None = None) -> None:
-        """A sample that is refused leaves the draft as it was."""
-        accounts, held = self._accounts, self._held
+    def add(self, items: Sequence[Item]) -> None:
+        """Up to a block of samples. If one is refused, none is added and the draft is as it was."""
+        accounts, held, first = self._accounts, self._held, items[0].sample
         if not accounts:
+            if not first or not all(isinstance(name, str) and name for name in first):
+                raise DataError(f"a sample is a dict with one or more named fields, not {str(first)[:80]}")
             accounts = [
-                Account.of(name, self._about.kinds.get(name) or kind_of(value)) for name, value in sample.items()
+                Account.of(name, self._about.kinds.get(name) or kind_of(storable(first[name]))) for name in first
             ]
             held = self._sink.held({account.name: account.kind for account in accounts})
-        if sample.keys() != {account.name for account in accounts}:
-            raise DataError(f"the sample has the fields {list(sample)}, but the first had {[a.name for a in accounts]}")
-        entry = self._entry(key, index_key, {account.name: account.cell(sample[account.name]) for account in accounts})
-        store = self._sink.prepare(entry, held)
-        if not self._journal.claim(self._sink.unique_part(entry)):
-            raise DataError(f"the key {entry.key!r} is taken by an earlier sample; keys must differ")
+        names = dict.fromkeys(account.name for account in accounts).keys()
+        if others := [item.sample for item in items if item.sample.keys() != names]:
+            raise DataError(f"the sample has the fields {list(others[0])}, but the first had {list(names)}")
+        extended = [account.extended([item.sample[account.name] for item in items]) for account in accounts]
+        key_type = self._state.get("keys") or self._key_type(items[0].key)
+        entries = self._entries(items, key_type, {account.name: cells for account, cells in extended})
+        store = self._sink.prepare(entries, held)
+        if len(self._keys) + len(items) > BLOCK_SAMPLES:
+            self.commit()
+        if not self._journal.claim(self._sink.unique_parts(entries.keys)):
+            key = int(entries.keys[0]) if key_type == "int" else as_key(entries.keys[0])
+            raise DataError(f"the key {key!r} is taken by an earlier sample; keys must differ")
 
-        self._accounts, self._held = accounts, held
-        self._state.setdefault("keys", "int" if isinstance(entry.key, int) else "text")
-        self._state["keyed"] = self._state.get("keyed", False) or key is not None
-        places = store()
-        row: list[Any] = []
-        for account, cell in zip(accounts, entry.cells.values(), strict=True):
-            account.note(cell)
-            self._bytes += len(cell.data)
-            if account.kind == "number":
-                row.append(cell.value)
-            elif account.name in held:
-                row.append((cell.checksum, *places.get(account.name, (0, 0))))
-            else:
-                row.append((cell.checksum, self._sink.side.append(cell.data), len(cell.data)))
-        self._rows.append(row)
-        self._keys.append(entry.stored_key)
-        self.count += 1
-        if len(self._rows) >= BLOCK_SAMPLES or self._bytes >= BLOCK_BYTES:
+        self._accounts, self._held = [account for account, _ in extended], held
+        self._state["keys"] = key_type
+        self._state["keyed"] = self._state.get("keyed") or any(item.key is not None for item in items)
+        self._note_rows(entries, store())
+        if len(self._keys) >= BLOCK_SAMPLES or self._bytes >= BLOCK_BYTES:
             self.commit()
 
-    def _entry(self, key: Key | None, index_key: int | None, cells: Mapping[str, Cell]) -> Entry:
-        key_type = self._state.get("keys")
-        if key is None:  # padded in LMDB, so that its key order is the samples' order
-            is_text = key_type == "text" or (key_type is None and isinstance(self._sink, OwnLmdbSink))
-            key = f"{self.count:010d}" if is_text else self.count
-        elif isinstance(key, int | np.integer):
-            key = str(key) if key_type == "text" else int(key)
-        elif not isinstance(key, str | bytes) or key_type == "int":
-            raise DataError(f"keys are all ints, or text and bytes; {key!r} does not fit")
-        stored = as_bytes(key)
-        if not 0 < len(stored) <= LONGEST_KEY or (isinstance(key, int) and not abs(key) < 2**63):
-            raise DataError(f"a key has 1 to {LONGEST_KEY} bytes, or is an int of 64 bits, unlike {stored[:60]!r}")
-        number = key if isinstance(key, int) else self.count
-        return Entry(self.count, key, stored, cells, number if index_key is None else index_key)
+    def _key_type(self, first: Key | None) -> str:
+        """LMDB gets padded text, so that its key order is the samples' order."""
+        is_text = isinstance(self._sink, OwnLmdbSink) if first is None else not isinstance(first, int | np.integer)
+        return "text" if is_text else "int"
+
+    def _entries(self, items: Sequence[Item], key_type: str, cells: Mapping[str, Cells]) -> Entries:
+        positions, stored_keys, index_keys = range(self.count, self.count + len(items)), [], []
+        for position, (key, _, index_key) in zip(positions, items, strict=True):
+            if key is None:
+                key = f"{position:010d}" if key_type == "text" else position
+            elif isinstance(key, (int, np.integer)):
+                key = str(key) if key_type == "text" else int(key)
+            elif not isinstance(key, (str, bytes)) or key_type == "int":
+                raise DataError(f"keys are all ints, or text and bytes; {key!r} does not fit")
+            stored, number = as_bytes(key), key if isinstance(key, int) else position
+            if not 0 < len(stored) <= LONGEST_KEY or abs(number) >= 2**63:
+                raise DataError(f"a key has 1 to {LONGEST_KEY} bytes, or is an int of 64 bits, unlike {stored[:60]!r}")
+            stored_keys.append(stored)
+            index_keys.append(number if index_key is None else index_key)
+        return Entries(positions, stored_keys, index_keys, cells)
+
+    def _note_rows(self, entries: Entries, places: Mapping[str, Places]) -> None:
+        nowhere = [0] * len(entries.keys)
+        for number, (name, cells) in enumerate(entries.cells.items()):
+            if self._accounts[number].kind == "number":
+                self._columns[f"value{number}"] += cells.values
+                continue
+            offsets, sizes = places.get(name, (nowhere, nowhere)) if name in self._held else self._sink.keep(cells)
+            self._columns[f"crc{number}"] += cells.checksums
+            self._columns[f"offset{number}"] += offsets
+            self._columns[f"size{number}"] += sizes
+            self._bytes += sum(map(len, cells.data))
+        self._keys += entries.keys
+        self.count += len(entries.keys)
 
     def skip(self, message: str) -> None:
         self._journal.note_skipped(message)
         self.skipped += 1
 
     def commit(self) -> None:
-        if self._rows:
-            columns = {}
-            for number, (account, values) in enumerate(zip(self._accounts, zip(*self._rows, strict=True), strict=True)):
+        if self._keys:
+            dtypes: dict[str, Any] = {}
+            for number, account in enumerate(self._accounts):
                 if account.kind == "number":
-                    columns[f"value{number}"] = np.array(values, np.result_type(*account.dtypes))
+                    dtypes[f"value{number}"] = np.result_type(*account.dtypes)
                 else:
-                    checksums, offsets, sizes = np.array(values, np.int64).T
-                    columns |= {
-                        f"crc{number}": checksums.astype("<u4"),
-                        f"offset{number}": offsets,
-                        f"size{number}": sizes,
-                    }
-            block = dump_block(self._keys, columns)
-            blocks, first = self._state.setdefault("blocks", []), self.count - len(self._rows)
+                    dtypes |= {f"crc{number}": "<u4", f"offset{number}": "<i8", f"size{number}": "<i8"}
+            block = dump_block(self._keys, {name: np.array(self._columns[name], dtypes[name]) for name in dtypes})
+            blocks, first = self._state.setdefault("blocks", []), self.count - len(self._keys)
             blocks.append([first, self._sink.add_block(first, block, self._manifest), len(block), crc32(block)])
         self._sink.commit()
         self._state |= {
@@ -151,4 +174,5 @@ class Draft:
         }
 
     def close(self) -> None:
+        self._journal.disk.close()  # it may still be using the sink's files
         self._sink.close()

@@ -1,8 +1,8 @@
-"""Turns a sample's values into cells, and keeps account of what each field has held."""
+"""Turns samples' values into cells, and keeps account of what each field has held."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from deflate import crc32
@@ -11,16 +11,19 @@ from anyrec.codecs import cells
 from anyrec.codecs.picture_files import file_type, header, orientation
 from anyrec.errors import DataError
 from anyrec.imaging import jpeg
-from anyrec.schema import Kind, Picture, Style, kind_of
+from anyrec.schema import Array, Kind, Picture, Style, kind_of
 
 EXACT_IN_FLOAT = 2**53
 _PLAIN = {Picture, bytes, str, int, float, bool}
+_OF_BARE_FILE = Style(exif=True)
 
 
-class Cell(NamedTuple):
-    value: Any
-    data: bytes  # empty for a number, which the ledger holds itself
-    checksum: int
+class Cells(NamedTuple):
+    """One field of some samples. A number has no data and no checksum, as the ledger holds it itself."""
+
+    values: Sequence[Any]
+    data: Sequence[bytes] = ()
+    checksums: Sequence[int] = ()
 
 
 @dataclass
@@ -46,59 +49,66 @@ class Account:
     def of(cls, name: str, kind: Kind) -> "Account":
         return cls(name, "bytes" if kind == "picture" else kind)
 
-    def cell(self, value: Any) -> Cell:
-        """Changes nothing, so a refused sample leaves no trace."""
-        kind = kind_of(value)
-        if self.kind != "object" and self.kind != ("bytes" if kind == "picture" else kind):
-            raise DataError(f"the field {self.name!r} held {self.kind} so far, but now a {type(value).__name__}")
-        if self.kind == "number":
-            self._check_exact(value)
-            return Cell(value, b"", 0)
-        if self.kind == "array":
-            value = value.astype(value.dtype.newbyteorder("="), copy=False)
-            return Cell(value, cells.encode("array", value), cells.array_checksum(value))
-        data = cells.encode(self.kind, value)
-        if isinstance(value, Picture) and self.exif not in (None, value.style.exif) and _is_turned(data):
-            raise DataError("the sources disagree on applying EXIF orientation; pass --exif or --no-exif")
-        return Cell(value, data, crc32(data))
+    def extended(self, values: Sequence[Any]) -> tuple[Self, Cells]:
+        """A new account, so that refused samples leave no trace, and the values' cells."""
+        types = set(map(type, values))
+        values = values if types <= _PLAIN else list(map(storable, values))
+        for value in _one_of_each_type(values) if types <= _PLAIN else values:
+            if self.kind not in ("object", "bytes" if (kind := kind_of(value)) == "picture" else kind):
+                raise DataError(f"the field {self.name!r} held {self.kind} so far, but now a {type(value).__name__}")
+        account = type(self)(**vars(self))
+        found = account._take(values)
+        account.count += len(values)
+        account.size += sum(map(len, found.data))
+        return account, found
 
-    def _check_exact(self, number: Any) -> None:
-        if isinstance(number, int) and not -(2**63) <= number < 2**63:
-            raise DataError(f"the field {self.name!r} holds {number}, which does not fit 64 bits")
-        is_huge = self.has_huge_int or _is_huge(number)
-        if is_huge and np.result_type(*self.dtypes, _dtype_of(number)).kind not in "biu":
+    def _take(self, values: Sequence[Any]) -> Cells:
+        if self.kind == "number":
+            self._note_numbers(values)
+            return Cells(values)
+        if self.kind == "array":
+            values = [value.astype(value.dtype.newbyteorder("="), copy=False) for value in values]
+            self._note_arrays(values)
+        data = [cells.encode(self.kind, value) for value in values]
+        if self.kind == "bytes":
+            self._note_pictures(values, data)
+        return Cells(
+            values, data, list(map(cells.array_checksum, values) if self.kind == "array" else map(crc32, data))
+        )
+
+    def _note_numbers(self, numbers: Sequence[Any]) -> None:
+        whole = [int(number) for number in numbers if isinstance(number, (int, np.integer))]
+        if whole and not -EXACT_IN_FLOAT <= min(whole) <= max(whole) <= EXACT_IN_FLOAT:
+            self.has_huge_int = True
+            if wide := [number for number in numbers if isinstance(number, int) and not -(2**63) <= number < 2**63]:
+                raise DataError(f"the field {self.name!r} holds {wide[0]}, which does not fit 64 bits")
+        self.dtypes = _united(self.dtypes, map(_dtype_of, _one_of_each_type(numbers)))
+        if self.has_huge_int and np.result_type(*self.dtypes).kind not in "biu":
             raise DataError(f"the field {self.name!r} mixes floats with integers above 2^53, which would be rounded")
 
-    def note(self, cell: Cell) -> None:
-        value = cell.value
-        self.count += 1
-        self.size += len(cell.data)
-        if self.kind == "number":
-            _add(self.dtypes, _dtype_of(value))
-            self.has_huge_int |= _is_huge(value)
-        elif self.kind == "array":
-            _add(self.dtypes, value.dtype.name)
-            _add(self.ranks, value.ndim)
-            if len(self.shapes) < 2:
-                _add(self.shapes, list(value.shape))
-        elif self.kind == "bytes" and (isinstance(value, Picture) or file_type(cell.data)):
-            self._note_picture(cell.data, value.style if isinstance(value, Picture) else Style(exif=True))
+    def _note_arrays(self, arrays: Sequence[Array]) -> None:
+        for dtype, shape in dict.fromkeys((array.dtype, array.shape) for array in arrays):
+            self.dtypes, self.ranks = _united(self.dtypes, [dtype.name]), _united(self.ranks, [len(shape)])
+            self.shapes = _united(self.shapes, [list(shape)])[:2]
 
-    def _note_picture(self, data: bytes, style: Style) -> None:
-        self.pictures += 1
-        self.default_exif = style.exif
-        self.vouched &= style.vouched
-        _add(self.styles, style.mode)
-        _, _, components, may_be_turned = jpeg.measure(data) or (0, 0, 0, True)
-        if self.exif is None and may_be_turned and _is_turned(data):
-            self.exif = style.exif
-        if components == 3:  # the usual case, which needs no second look
-            return _add(self.modes, "RGB")
-        try:
-            mode = header(data).mode
-            _add(self.modes, "L" if mode.startswith("I;16") else mode)
-        except DataError:
-            return  # stored as given, and reported when it is read
+    def _note_pictures(self, values: Sequence[Any], files: Sequence[bytes]) -> None:
+        styles, modes = [], set()
+        for value, file in zip(values, files, strict=True):
+            if (is_picture := type(value) is Picture) or file_type(file):
+                styles.append(style := value.style if is_picture else _OF_BARE_FILE)
+                _, _, components, may_be_turned = jpeg.measure(file) or (0, 0, 0, True)
+                modes.add("RGB" if components == 3 else _mode_of(file))
+                if may_be_turned and self.exif != style.exif and _is_turned(file):
+                    if self.exif is None:
+                        self.exif = style.exif
+                    elif is_picture:
+                        raise DataError("the sources disagree on applying EXIF orientation; pass --exif or --no-exif")
+        if styles:
+            self.pictures += len(styles)
+            self.default_exif = styles[-1].exif
+            self.vouched &= all(style.vouched for style in set(styles))
+            self.styles = _united(self.styles, {style.mode for style in set(styles)})
+            self.modes = _united(self.modes, modes - {None})
 
     def entry(self, masks: tuple[str, ...]) -> dict[str, Any]:
         """The field's entry in the manifest."""
@@ -124,22 +134,23 @@ class Account:
         }
 
 
-def as_storable(sample: Mapping[str, Any]) -> dict[str, Any]:
+def storable(value: Any) -> Any:
     """Tensors and Pillow images become arrays."""
-    if type(sample) is dict and sample and "" not in sample and _are_plain(sample):
-        return sample
-    if not isinstance(sample, Mapping) or not sample or not all(isinstance(name, str) and name for name in sample):
-        raise DataError(f"a sample is a dict with one or more named fields, not {str(sample)[:80]}")
-    stored = {}
-    for name, value in sample.items():
-        if not isinstance(value, np.generic) and (hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
-            value = np.asarray(value)
-        stored[name] = value[()] if isinstance(value, np.ndarray) and not value.ndim else value
-    return stored
+    if not isinstance(value, np.generic) and (hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
+        value = np.asarray(value)
+    return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
 
 
-def _are_plain(sample: dict[str, Any]) -> bool:
-    return {str}.issuperset(map(type, sample)) and _PLAIN.issuperset(map(type, sample.values()))
+def _one_of_each_type(values: Sequence[Any]) -> Iterable[Any]:
+    return {type(value): value for value in values}.values()
+
+
+def _mode_of(file: bytes) -> str | None:
+    try:
+        mode = header(file).mode
+    except DataError:
+        return None  # stored as given, and reported when it is read
+    return "L" if mode.startswith("I;16") else mode
 
 
 def _is_turned(data: bytes) -> bool:
@@ -153,10 +164,10 @@ def _dtype_of(number: Any) -> str:
     return "int64" if type(number) is int else np.asarray(number).dtype.name
 
 
-def _is_huge(number: Any) -> bool:
-    return isinstance(number, (int, np.integer)) and abs(int(number)) > EXACT_IN_FLOAT
-
-
-def _add(seen: list[Any], value: Any) -> None:
-    if value not in seen:
-        seen.append(value)
+def _united(seen: list[Any], values: Iterable[Any]) -> list[Any]:
+    """A new list, as accounts share theirs."""
+    united = list(seen)
+    for value in values:
+        if value not in united:
+            united.append(value)
+    return united

@@ -2,7 +2,9 @@
 
 import pickle
 import posixpath
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat, starmap
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,14 +13,13 @@ import numpy as np
 from anyrec.codecs import irheader
 from anyrec.codecs.picture_files import Header, header
 from anyrec.codecs.protobuf import encoded_datum
-from anyrec.containers.frames import frame
 from anyrec.containers.idx import format_index
 from anyrec.errors import DataError, UsageError
 from anyrec.schema import Kind
 from anyrec.writing.journal import Journal
-from anyrec.writing.sinks import Entry, LmdbSink, Place, RecSink, Sink, Store
+from anyrec.writing.sinks import Entries, LmdbSink, Places, RecSink, Sink, Store, by_sample
 
-Records = list[tuple[bytes, bytes]]
+Values = Mapping[str, Sequence[bytes]]  # of records, by the field that they hold
 _CHANNELS = {"L": 1, "I": 1, "F": 1, "1": 1, "I;16": 1, "LA": 4, "RGBA": 4}  # as OpenCV reads them; otherwise 3
 
 
@@ -36,38 +37,64 @@ class Foreign(Sink):
                 )
         return list(self.needs)
 
-    def label(self, entry: Entry, least: int, most: int) -> int:
-        label = entry.cells["label"].value
-        if isinstance(label, complex | np.complexfloating) or not least <= label <= most or label != int(label):
-            raise DataError(
-                f"the {self.dialect} dialect holds whole labels from {least} to {most} exactly, and not {label}"
-            )
-        return int(label)
+    def labels(self, entries: Entries, least: int, most: int) -> list[int]:
+        labels = entries.cells["label"].values
+        for label in labels:
+            if isinstance(label, complex | np.complexfloating) or not least <= label <= most or label != int(label):
+                raise DataError(
+                    f"the {self.dialect} dialect holds whole labels from {least} to {most} exactly, and not {label}"
+                )
+        return list(map(int, labels))
 
 
-def _image(entry: Entry) -> tuple[bytes, Header]:
-    return (data := entry.cells["image"].data), header(data)
+def _images(entries: Entries) -> tuple[Sequence[bytes], list[Header]]:
+    """Raises unless they are pictures."""
+    return (files := entries.cells["image"].data), list(map(header, files))
 
 
-class SceneTextSink(Foreign, LmdbSink):
+class ForeignLmdb(Foreign, LmdbSink):
+    @staticmethod
+    @abstractmethod
+    def key_of(position: int, key: bytes, field: str) -> bytes:
+        """The key of the record that holds this field of a sample."""
+
+    @abstractmethod
+    def values(self, entries: Entries) -> Values: ...
+
+    def records(self, entries: Entries, held: Sequence[str]) -> Iterable[tuple[bytes, bytes]]:
+        def of_field(name: str, values: Sequence[bytes]) -> Iterable[tuple[bytes, bytes]]:
+            return zip(map(self.key_of, entries.positions, entries.keys, repeat(name)), values, strict=True)
+
+        return by_sample(*starmap(of_field, self.values(entries).items()))
+
+
+class SceneTextSink(ForeignLmdb):
     dialect = "scene_text"
     needs: ClassVar = {"image": "bytes", "text": "text"}
 
-    def records(self, entry: Entry, held: Sequence[str]) -> Records:
-        number = entry.position + 1
-        return [(b"image-%09d" % number, _image(entry)[0]), (b"label-%09d" % number, entry.cells["text"].data)]
+    @staticmethod
+    def key_of(position: int, key: bytes, field: str) -> bytes:
+        return b"%s-%09d" % (b"image" if field == "image" else b"label", position + 1)
+
+    def values(self, entries: Entries) -> Values:
+        return {"image": _images(entries)[0], "text": entries.cells["text"].data}
 
     def finish(self, manifest: dict[str, Any]) -> None:
         self.pending.append((b"num-samples", b"%d" % manifest["count"]))
         super().finish(manifest)
 
 
-class FolderSink(Foreign, LmdbSink):
+class FolderSink(ForeignLmdb):
     dialect = "folder"
     needs: ClassVar = {"image": "bytes", "label": "number"}
 
-    def records(self, entry: Entry, held: Sequence[str]) -> Records:
-        return [(b"%d" % entry.position, pickle.dumps((_image(entry)[0], self.label(entry, -(2**63), 2**63 - 1)), 4))]
+    @staticmethod
+    def key_of(position: int, key: bytes, field: str) -> bytes:
+        return b"%d" % position
+
+    def values(self, entries: Entries) -> Values:
+        pairs = zip(_images(entries)[0], self.labels(entries, -(2**63), 2**63 - 1), strict=True)
+        return {"image": [pickle.dumps(pair, 4) for pair in pairs]}
 
     def finish(self, manifest: dict[str, Any]) -> None:
         keys = [b"%d" % position for position in range(manifest["count"])]
@@ -75,21 +102,25 @@ class FolderSink(Foreign, LmdbSink):
         super().finish(manifest)
 
 
-class CaffeSink(Foreign, LmdbSink):
+class CaffeSink(ForeignLmdb):
     dialect = "caffe"
     needs: ClassVar = {"image": "bytes", "label": "number"}
 
-    def records(self, entry: Entry, held: Sequence[str]) -> Records:
-        if entry.position >= 10**8:
+    @staticmethod
+    def key_of(position: int, key: bytes, field: str) -> bytes:
+        return b"%08d_%s" % (position, key)
+
+    def values(self, entries: Entries) -> Values:
+        if entries.positions.stop > 10**8:
             raise DataError("Caffe's eight-digit keys keep the order of 100 million samples at most; write shards")
-        data, head = _image(entry)
-        datum = encoded_datum(
-            data, _CHANNELS.get(head.mode, 3), head.height, head.width, self.label(entry, -(2**31), 2**31 - 1)
-        )
-        return [(b"%08d_%s" % (entry.position, entry.stored_key), datum)]
+        datums = [
+            encoded_datum(file, _CHANNELS.get(head.mode, 3), head.height, head.width, label)
+            for file, head, label in zip(*_images(entries), self.labels(entries, -(2**31), 2**31 - 1), strict=True)
+        ]
+        return {"image": datums}
 
 
-class BasicSrSink(Foreign, LmdbSink):
+class BasicSrSink(ForeignLmdb):
     dialect = "basicsr"
     needs: ClassVar = {"image": "bytes"}
 
@@ -97,29 +128,32 @@ class BasicSrSink(Foreign, LmdbSink):
         super().__init__(path, work, journal)
         self._list = journal.log(path / "meta_info.txt")
 
-    def unique_part(self, entry: Entry) -> bytes:
-        return posixpath.splitext(entry.stored_key)[0]
+    @staticmethod
+    def key_of(position: int, key: bytes, field: str) -> bytes:
+        return posixpath.splitext(key)[0]
 
-    def records(self, entry: Entry, held: Sequence[str]) -> Records:
-        key = self.unique_part(entry)
-        if b"." in key or not key.isascii() or not key.decode().isprintable() or key != key.strip():
-            raise DataError("BasicSR reads only ASCII keys without dots; rename the file, or pass --renumber")
-        return [(key, entry.cells["image"].data)]
+    def unique_parts(self, keys: Sequence[bytes]) -> Sequence[bytes]:
+        return [self.key_of(0, key, "image") for key in keys]
 
-    def prepare(self, entry: Entry, held: Sequence[str]) -> Store:
-        put, head = super().prepare(entry, held), _image(entry)[1]
-        line = b"%s.png (%d,%d,%d) 1\n" % (
-            self.unique_part(entry),
-            head.height,
-            head.width,
-            _CHANNELS.get(head.mode, 3),
-        )
+    def values(self, entries: Entries) -> Values:
+        return {"image": entries.cells["image"].data}
 
-        def store() -> Mapping[str, Place]:
-            self._list.append(line)
+    def prepare(self, entries: Entries, held: Sequence[str]) -> Store:
+        lines = []
+        for key, head in zip(self.unique_parts(entries.keys), _images(entries)[1], strict=True):
+            if b"." in key or not key.isascii() or not key.decode().isprintable() or key != key.strip():
+                raise DataError("BasicSR reads only ASCII keys without dots; rename the file, or pass --renumber")
+            lines.append(b"%s.png (%d,%d,%d) 1\n" % (key, head.height, head.width, _CHANNELS.get(head.mode, 3)))
+        put = super().prepare(entries, held)
+
+        def store() -> Mapping[str, Places]:
+            self._list.append(*lines)
             return put()
 
         return store
+
+
+LMDB_SINKS: tuple[type[ForeignLmdb], ...] = (SceneTextSink, FolderSink, BasicSrSink, CaffeSink)
 
 
 class InsightFaceSink(Foreign, RecSink):
@@ -136,18 +170,20 @@ class InsightFaceSink(Foreign, RecSink):
     def names(cls, name: str) -> list[str]:
         return ["property", *super().names(name)]
 
-    def prepare(self, entry: Entry, held: Sequence[str]) -> Store:
-        label, head = self.label(entry, 0, irheader.EXACT_UP_TO), _image(entry)[1]
-        put = self.record(entry.position + 1, label, entry, held)
+    def prepare(self, entries: Entries, held: Sequence[str]) -> Store:
+        labels, (files, heads) = self.labels(entries, 0, irheader.EXACT_UP_TO), _images(entries)
+        put = self.records([position + 1 for position in entries.positions], labels, files)
 
-        def store() -> Mapping[str, Place]:
-            self.journal.state.setdefault("picture_size", head[:2])
-            self._rows.append(np.array([label, self.data.size], "<i8").tobytes())
-            return put()
+        def store() -> Mapping[str, Places]:
+            self.journal.state.setdefault("picture_size", heads[0][:2])
+            places = put()
+            self._rows.append(np.array([labels, places[0]], "<i8").T.tobytes())
+            return {"image": places}
 
         return store
 
     def finish(self, manifest: dict[str, Any]) -> None:
+        self.journal.flush()
         labels, offsets = np.memmap(self._rows.path, "<i8", "r").reshape(-1, 2).T
         count, grouped = len(labels), bool((labels[1:] >= labels[:-1]).all())
         # Identity records name runs of keys, so they exist only for pictures in the order of their labels.
@@ -156,8 +192,7 @@ class InsightFaceSink(Foreign, RecSink):
             ranges = {count + 1 + at: edges[at : at + 2] for at in range(len(edges) - 1)} | {
                 0: [count + 1, count + len(edges)]
             }
-            for key, label in ranges.items():
-                self.append(key, frame(irheader.pack(np.array(label), key, b"")))
+            self.records(list(ranges), map(np.array, ranges.values()), [b""] * len(ranges))()
         else:  # a header would be rounded, so the file gets the flat layout, whose keys start at 0
             self.index.clear()
             for lines in format_index(np.arange(count), offsets):

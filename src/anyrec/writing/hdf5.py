@@ -19,7 +19,7 @@ from anyrec.errors import DataError
 from anyrec.keys import bounds_of
 from anyrec.schema import Array, Kind, Shape
 from anyrec.storage.local import LocalFile
-from anyrec.writing.sinks import Entry, Sink, Store
+from anyrec.writing.sinks import Entries, Sink, Store
 
 MAT_HEADER = b"MATLAB 7.3 MAT-file, Platform: anyrec, HDF5 schema 1.00 .".ljust(116) + bytes(8) + b"\0\2IM"
 MATLAB_CLASSES = {dtype: name for name, dtype in MATLAB_DTYPES.items()} | {
@@ -40,11 +40,12 @@ class Hdf5Sink(Sink):
     def held(self, kinds: Mapping[str, Kind]) -> list[str]:
         return []
 
-    def prepare(self, entry: Entry, held: Sequence[str]) -> Store:
-        for name, cell in entry.cells.items():
-            if len(cell.data) >= LARGEST_CHUNK:
-                raise DataError(f"the field {name!r} has {len(cell.data)} bytes, and an HDF5 chunk holds under 2 GiB")
-            self.check(name, cell.value)
+    def prepare(self, entries: Entries, held: Sequence[str]) -> Store:
+        for name, (values, data, _) in entries.cells.items():
+            if (size := max(map(len, data), default=0)) >= LARGEST_CHUNK:
+                raise DataError(f"the field {name!r} has {size} bytes, and an HDF5 chunk holds under 2 GiB")
+            for value in values:
+                self.check(name, value)
         return dict
 
     def check(self, name: str, value: Any) -> None:
@@ -60,7 +61,7 @@ class Hdf5Sink(Sink):
         return _distinct([name if is_usable(name) else "x" + name.replace("/", "_") for name in names])
 
     def finish(self, manifest: dict[str, Any]) -> None:
-        self.journal.sync_logs()
+        self.journal.flush()
         spool, count = LocalFile(self.side.path), manifest["count"]
         names = self.variable_names([field["name"] for field in manifest["fields"]])
         fields = [

@@ -1,65 +1,13 @@
 """How far a draft has come: its keys, its state, and the lengths of its files, all committed at once."""
 
 import json
-import os
 import sqlite3
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from anyrec.threads import THREAD_NAME
-
-BUFFER_BYTES = 4 << 20
-KEPT_IN_CACHE = 64 << 20
-
-
-class Log:
-    """A file that only grows, written by a thread of its own. On resuming it is cut back to its committed length."""
-
-    def __init__(self, path: Path, size: int, *, read_again: bool) -> None:
-        path.parent.mkdir(exist_ok=True)
-        self.path, self.size, self._sent, self._read_again = path, size, size, read_again
-        self._stream: BinaryIO = path.open("ab")
-        self._stream.truncate(size)
-        self._parts: list[bytes] = []
-        self._thread = ThreadPoolExecutor(1, THREAD_NAME)
-        self._writing: Future[None] | None = None
-
-    def append(self, data: bytes) -> int:
-        """Returns where the data starts."""
-        self._parts.append(data)
-        self.size += len(data)
-        if self.size - self._sent > BUFFER_BYTES:
-            self._wait()
-            self._writing = self._thread.submit(self._write, self._parts, self._sent)
-            self._parts, self._sent = [], self.size
-        return self.size - len(data)
-
-    def _write(self, parts: list[bytes], start: int) -> None:
-        self._stream.write(b"".join(parts))
-        self._stream.flush()
-        if hasattr(os, "posix_fadvise") and start > KEPT_IN_CACHE and not self._read_again:
-            # This starts the disk on what the next commit waits for, and frees the pages that it has written.
-            os.posix_fadvise(self._stream.fileno(), start - KEPT_IN_CACHE, 0, os.POSIX_FADV_DONTNEED)
-
-    def _wait(self) -> None:
-        if self._writing:
-            self._writing.result()
-
-    def clear(self) -> None:
-        self.sync()
-        self._stream.truncate(0)
-        self.size = self._sent = 0
-
-    def sync(self) -> None:
-        self._wait()
-        self._write(self._parts, self._sent)
-        self._parts, self._sent = [], self.size
-        os.fsync(self._stream.fileno())
-
-    def close(self) -> None:
-        self._thread.shutdown()
-        self._stream.close()
+from anyrec.writing.disk import Background, Log
 
 
 class Journal:
@@ -78,6 +26,10 @@ class Journal:
         self.state: dict[str, Any] = json.loads(saved[0]) if saved else {"sizes": {}}
         self._logs: dict[str, Log] = {}
         self._new_keys: set[str] = set()
+        self._last_keys: set[str] = set()  # of the block that may still be on its way
+        self._new_skipped: list[str] = []
+        self._db_lock, self.disk = threading.Lock(), Background()
+        self._saved = self.disk.run(lambda: None)
 
     def is_intact(self) -> bool:
         """Whether the draft's files are all there, at their committed length at least."""
@@ -86,45 +38,66 @@ class Journal:
 
     def log(self, path: Path) -> Log:
         name = str(path.relative_to(self._root))
-        self._logs[name] = Log(path, self.state["sizes"].get(name, 0), read_again=name.startswith("work/"))
+        self._logs[name] = Log(path, self.state["sizes"].get(name, 0), self.disk, read_again=name.startswith("work/"))
         return self._logs[name]
 
-    def claim(self, key: bytes) -> bool:
-        """Whether the key was still free."""
-        text, (last, last_number) = key.hex(), self.state.get("last_keys", ("", ""))
-        # Keys mostly rise, as text or as numbers. One above all before it needs no look-up.
-        number = text if (len(text), text) > (len(last_number), last_number) else last_number
-        if (text <= last and number == last_number) and (
-            text in self._new_keys or self._db.execute("SELECT 1 FROM keys WHERE key = ?", (text,)).fetchone()
-        ):
+    def claim(self, keys: Sequence[bytes]) -> bool:
+        """Takes all of the keys if they differ and are still free, and otherwise none."""
+        texts, (last, last_number) = set(map(bytes.hex, keys)), self.state.get("last_keys", ("", ""))
+        numbers = sorted(sorted(texts), key=len)
+        # Keys mostly rise, as text or as numbers. Those above all before them need no look-up.
+        are_above = min(texts) > last or _as_number(numbers[0]) > _as_number(last_number)
+        if len(texts) < len(keys) or (not are_above and self._has_any(texts)):
             return False
-        self.state["last_keys"] = max(text, last), number
-        self._new_keys.add(text)
+        self.state["last_keys"] = max(max(texts), last), max(numbers[-1], last_number, key=_as_number)
+        self._new_keys |= texts
         return True
 
+    def _has_any(self, texts: set[str]) -> bool:
+        if texts & self._new_keys or texts & self._last_keys:
+            return True
+        with self._db_lock:
+            query = "SELECT 1 FROM keys WHERE key IN (SELECT value FROM json_each(?))"
+            return bool(self._db.execute(query, (json.dumps(list(texts)),)).fetchall())
+
     def note_skipped(self, message: str) -> None:
-        self._db.execute("INSERT INTO skipped VALUES (?)", (json.dumps(message),))
+        self._new_skipped.append(message)
 
     def skipped(self) -> list[str]:
-        return [json.loads(message) for (message,) in self._db.execute("SELECT message FROM skipped ORDER BY rowid")]
+        self.disk.wait()
+        saved = self._db.execute("SELECT message FROM skipped ORDER BY rowid")
+        return [json.loads(message) for (message,) in saved] + self._new_skipped
 
-    def sync_logs(self) -> None:
+    def flush(self) -> None:
+        """Wait until all that was handed over is in its file."""
         for log in self._logs.values():
-            log.sync()
+            log.send()
+        self.disk.wait()
 
     def commit(self) -> None:
-        self.sync_logs()
+        """Returns once the commit before this one is durable."""
+        for log in self._logs.values():
+            log.sync()
         self.state["sizes"] |= {name: log.size for name, log in self._logs.items()}
-        self._db.execute("INSERT INTO keys SELECT value FROM json_each(?)", (json.dumps(sorted(self._new_keys)),))
-        self._new_keys.clear()
-        self._db.execute("INSERT OR REPLACE INTO state VALUES (0, ?)", (json.dumps(self.state),))
-        self._db.commit()
+        keys, skipped = json.dumps(sorted(self._new_keys)), [(json.dumps(text),) for text in self._new_skipped]
+        earlier, self._saved = self._saved, self.disk.run(self._save, keys, skipped, json.dumps(self.state))
+        earlier.result()
+        self._last_keys, self._new_keys, self._new_skipped = self._new_keys, set(), []
+
+    def _save(self, keys: str, skipped: list[tuple[str]], state: str) -> None:
+        with self._db_lock:
+            self._db.execute("INSERT INTO keys SELECT value FROM json_each(?)", (keys,))
+            self._db.executemany("INSERT INTO skipped VALUES (?)", skipped)
+            self._db.execute("INSERT OR REPLACE INTO state VALUES (0, ?)", (state,))
+            self._db.commit()
 
     def close(self) -> None:
         """Forgets what was not committed."""
+        self.disk.close()
         self._db.close()
         for log in self._logs.values():
-            try:
-                log.close()
-            except OSError:  # a full disk refuses the rest of the buffer, which is not committed anyway
-                continue
+            log.close()
+
+
+def _as_number(text: str) -> tuple[int, str]:
+    return len(text), text

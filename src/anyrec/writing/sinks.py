@@ -2,14 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, chain, repeat
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from anyrec.codecs import irheader
-from anyrec.containers.frames import frame
+from anyrec.containers.frames import frames
 from anyrec.containers.ledger import (
     EARLY_MANIFEST,
     FOOTER,
@@ -22,25 +23,29 @@ from anyrec.containers.ledger import (
 )
 from anyrec.containers.recordio import index_name
 from anyrec.errors import DataError
-from anyrec.schema import Array, Key, Kind
-from anyrec.writing.fields import Cell
+from anyrec.schema import Array, Kind
+from anyrec.writing.fields import Cells
 from anyrec.writing.journal import Journal
 from anyrec.writing.lmdb import open_lmdb, put_all
 
-Place = tuple[int, int]  # offset and size
+Places = tuple[Sequence[int], Sequence[int]]  # offsets and sizes
+Records = list[tuple[bytes, bytes]]
+Store = Callable[[], Mapping[str, Places]]
+
 LONGEST_LMDB_KEY = 511
 LARGEST_LEAF_VALUE = 8 << 10  # a larger one gets pages of its own, which never move
 
 
-class Entry(NamedTuple):
-    position: int
-    key: Key
-    stored_key: bytes
-    cells: Mapping[str, Cell]
-    index_key: int  # in a RecordIO index
+class Entries(NamedTuple):
+    """Samples that are written together."""
 
+    positions: range
+    keys: Sequence[bytes]
+    index_keys: Sequence[int]  # in a RecordIO index
+    cells: Mapping[str, Cells]
 
-Store = Callable[[], Mapping[str, Place]]
+    def main_data(self, held: Sequence[str]) -> Sequence[bytes]:
+        return self.cells[held[0]].data if held else [b""] * len(self.keys)
 
 
 class Sink(ABC):
@@ -63,23 +68,27 @@ class Sink(ABC):
         """The fields that the format itself will hold. Raises if it needs one that is not there."""
 
     @abstractmethod
-    def prepare(self, entry: Entry, held: Sequence[str]) -> Store:
-        """Raises if the format cannot hold the sample. Nothing is written until the result is called."""
+    def prepare(self, entries: Entries, held: Sequence[str]) -> Store:
+        """Raises if the format cannot hold a sample. Nothing is written until the result is called."""
 
-    def unique_part(self, entry: Entry) -> bytes:
-        return entry.stored_key
+    def unique_parts(self, keys: Sequence[bytes]) -> Sequence[bytes]:
+        return keys
+
+    def keep(self, cells: Cells) -> Places:
+        """Put cells into the side file."""
+        return _places(self.side.append(*cells.data), list(map(len, cells.data)))
 
     def add_block(self, first: int, block: bytes, manifest: Callable[[], dict[str, Any]]) -> int:
         """Store a block of the ledger, and return its offset."""
         return self.side.append(block)
 
     def commit(self) -> None:  # noqa: B027
-        """Make durable what is not in one of the journal's logs."""
+        """Have the journal's thread make durable what is not in one of its logs."""
 
     def finish(self, manifest: dict[str, Any]) -> None:
         text = dump_manifest(manifest)
         self.side.append(text + FOOTER.pack(len(text), SIGNATURE))
-        self.journal.sync_logs()
+        self.journal.flush()
 
     def close(self) -> None:  # noqa: B027
         """Let go of the files, finished or not."""
@@ -102,21 +111,30 @@ class RecSink(Sink):
     def held(self, kinds: Mapping[str, Kind]) -> list[str]:
         return main_first(kinds)[:1]
 
-    def prepare(self, entry: Entry, held: Sequence[str]) -> Store:
-        label = entry.cells["label"].value if "label" in entry.cells else 0
-        return self.record(entry.index_key, _header_label(label), entry, held)
+    def prepare(self, entries: Entries, held: Sequence[str]) -> Store:
+        labels = entries.cells["label"].values if "label" in entries.cells else [0] * len(entries.keys)
+        put = self.records(entries.index_keys, map(_header_label, labels), entries.main_data(held))
+        return lambda: dict.fromkeys(held, put())
 
-    def record(self, key: int, label: float | Array, entry: Entry, held: Sequence[str]) -> Store:
-        framed = frame(irheader.pack(label, key % 2**64, entry.cells[held[0]].data if held else b""))
-        return lambda: dict.fromkeys(held, (self.append(key, framed), len(framed)))
+    def records(
+        self, keys: Sequence[int], labels: Iterable[float | Array], bodies: Sequence[bytes]
+    ) -> Callable[[], Places]:
+        heads = [irheader.head(label, key % 2**64, body) for key, label, body in zip(keys, labels, bodies, strict=True)]
+        framed, sizes = frames(heads, bodies)
 
-    def append(self, key: int, framed: bytes) -> int:
-        offset = self.data.append(framed)
-        self.index.append(b"%d\t%d\n" % (key, offset))
-        return offset
+        def put() -> Places:
+            places = _places(self.data.append(framed), sizes)
+            self.index.append(b"".join(map(b"%d\t%d\n".__mod__, zip(keys, places[0], strict=True))))
+            return places
+
+        return put
 
     def finish(self, manifest: dict[str, Any]) -> None:
         super().finish(manifest | {"data_bytes": self.data.size})
+
+
+def _places(start: int, sizes: Sequence[int]) -> Places:
+    return list(accumulate(sizes[:-1], initial=start)), sizes
 
 
 def _header_label(label: Any) -> float | Array:
@@ -139,16 +157,16 @@ class LmdbSink(Sink):
     def __init__(self, path: Path, work: Path, journal: Journal) -> None:
         self._env = open_lmdb(path)
         super().__init__(path, work, journal)
-        self.pending: list[tuple[bytes, bytes]] = []
+        self.pending: Records = []
 
     def side_path(self) -> Path:
         return self.path / f"data.mdb{SIDE_SUFFIX}"
 
     @abstractmethod
-    def records(self, entry: Entry, held: Sequence[str]) -> list[tuple[bytes, bytes]]: ...
+    def records(self, entries: Entries, held: Sequence[str]) -> Iterable[tuple[bytes, bytes]]: ...
 
-    def prepare(self, entry: Entry, held: Sequence[str]) -> Store:
-        records = self.records(entry, held)
+    def prepare(self, entries: Entries, held: Sequence[str]) -> Store:
+        records = list(self.records(entries, held))
         for key, value in records:
             if len(key) > LONGEST_LMDB_KEY or len(value) >= 2**31:
                 raise DataError(
@@ -156,14 +174,14 @@ class LmdbSink(Sink):
                     f"{len(value)}"
                 )
 
-        def store() -> Mapping[str, Place]:
+        def store() -> Mapping[str, Places]:
             self.pending += records
             return {}
 
         return store
 
     def commit(self) -> None:
-        put_all(self._env, self.pending)
+        self.journal.disk.run(put_all, self._env, self.pending)
         self.pending = []
 
     def finish(self, manifest: dict[str, Any]) -> None:
@@ -183,12 +201,14 @@ class OwnLmdbSink(LmdbSink):
     def held(self, kinds: Mapping[str, Kind]) -> list[str]:
         return main_first(kinds)
 
-    def records(self, entry: Entry, held: Sequence[str]) -> list[tuple[bytes, bytes]]:
-        if entry.stored_key.startswith(RESERVED.encode()):
+    def records(self, entries: Entries, held: Sequence[str]) -> Iterable[tuple[bytes, bytes]]:
+        if any(map(bytes.startswith, entries.keys, repeat(RESERVED.encode()))):
             raise DataError(f"keys that start with {RESERVED} are kept for metadata")
-        numbers = list(entry.cells)
-        others = [(cell_key(numbers.index(name), entry.position), entry.cells[name].data) for name in held[1:]]
-        return [(entry.stored_key, entry.cells[held[0]].data if held else b""), *others]
+        fields = [zip(entries.keys, entries.main_data(held), strict=True)]
+        for name in held[1:]:
+            keys = map(cell_key, repeat(list(entries.cells).index(name)), entries.positions)
+            fields.append(zip(keys, entries.cells[name].data, strict=True))
+        return by_sample(*fields)
 
     def add_block(self, first: int, block: bytes, manifest: Callable[[], dict[str, Any]]) -> int:
         """Metadata goes before its samples, so that `repair` still finds it in a file that is cut short."""
@@ -199,6 +219,12 @@ class OwnLmdbSink(LmdbSink):
     def finish(self, manifest: dict[str, Any]) -> None:
         self.pending.append((RESERVED.encode(), dump_manifest(manifest)))
         self.commit()
+        self.journal.flush()
+
+
+def by_sample(*fields: Iterable[tuple[bytes, bytes]]) -> Iterable[tuple[bytes, bytes]]:
+    """A sample's records lie side by side, so that a cut file loses few samples in part."""
+    return chain.from_iterable(zip(*fields, strict=True))
 
 
 def main_first(kinds: Mapping[str, Kind]) -> list[str]:

@@ -17,12 +17,12 @@ from anyrec.sources.base import Source
 from anyrec.sources.joins import classes_agree
 from anyrec.storage.places import Location, is_url
 from anyrec.writing import foreign
-from anyrec.writing.draft import About, Draft
-from anyrec.writing.fields import as_storable
+from anyrec.writing.draft import About, Draft, Item
+from anyrec.writing.fields import storable
 from anyrec.writing.journal import Journal
 from anyrec.writing.sinks import OwnLmdbSink, RecSink, Sink
 from anyrec.writing.staging import Staging, storing
-from anyrec.writing.stored import stored_kinds, stored_samples
+from anyrec.writing.stored import stored_batches, stored_kinds
 
 log = logging.getLogger("anyrec")
 
@@ -31,7 +31,7 @@ def sink_for(name: str, dialect: str | None) -> type[Sink]:
     suffix = name[name.rfind(".") :].lower()
     sinks: list[type[Sink]]
     if suffix == ".lmdb":
-        sinks = [OwnLmdbSink, foreign.SceneTextSink, foreign.FolderSink, foreign.BasicSrSink, foreign.CaffeSink]
+        sinks = [OwnLmdbSink, *foreign.LMDB_SINKS]
     elif suffix == ".rec":
         sinks = [RecSink, foreign.InsightFaceSink]
     elif suffix in (".h5", ".hdf5", ".mat"):
@@ -47,7 +47,7 @@ def sink_for(name: str, dialect: str | None) -> type[Sink]:
 
 
 def _check_label(label: object, classes: int) -> None:
-    if isinstance(label, Integral) and int(label) >= classes:
+    if isinstance(label := storable(label), Integral) and int(label) >= classes:
         raise DataError(f"the label {label} is none of the {classes} classes of the dataset that it is added to")
 
 
@@ -137,8 +137,8 @@ class Writer:
             log.warning("resuming after %s samples", f"{draft.count:,}")
         if old is not None:
             self._old_count = len(old)
-            for key, sample in stored_samples(old, draft.count):
-                draft.add(sample, key)
+            for items in stored_batches(old, draft.count):
+                draft.add(items)
 
     @property
     def done(self) -> int:
@@ -147,15 +147,23 @@ class Writer:
 
     def write(self, sample: Mapping[str, Any], key: Key | None = None, *, index_key: int | None = None) -> None:
         """After a DataError the writer is as before. `index_key` is the sample's number in a RecordIO index."""
+        try:
+            if not isinstance(sample, Mapping):
+                raise DataError(f"a sample is a dict with one or more named fields, not {str(sample)[:80]}")
+            self.write_all([Item(key, sample, index_key)])
+        except DataError as error:
+            where = f"sample {self._active().count}" if key is None else f"key {key!r}"
+            raise located(error, f"{self.path}, {where}") from None
+
+    def write_all(self, items: Sequence[Item]) -> None:
+        """Quicker than `write` for each. A DataError leaves all of them out, and does not say which one is bad."""
         draft = self._active()
         try:
-            sample = as_storable(sample)
-            if self._old_count and (classes := self.about.classes):
-                _check_label(sample.get("label"), len(classes))
-            draft.add(sample, key, index_key)
-        except DataError as error:
-            where = f"sample {draft.count}" if key is None else f"key {key!r}"
-            raise located(error, f"{self.path}, {where}") from None
+            for item in items if self._old_count and self.about.classes else ():
+                _check_label(item.sample.get("label"), len(self.about.classes or ()))
+            draft.add(items)
+        except DataError:
+            raise
         except BaseException:
             with self._guard():  # only now, as entering it for each sample is slow
                 raise

@@ -1,6 +1,5 @@
 """Saves the samples of an LMDB or RecordIO file that anyrec wrote, each of which its ledger vouches for."""
 
-import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -20,6 +19,7 @@ from anyrec.keys import ByteKeys, as_key, bounds_of
 from anyrec.progress import progress
 from anyrec.schema import Picture, Style
 from anyrec.storage.file import File
+from anyrec.writing.foreign import LMDB_SINKS
 from anyrec.writing.writer import Writer
 
 Row = dict[str, Any]  # of the ledger, with its `position` and `key`
@@ -70,16 +70,14 @@ def rows_of(ledger: Ledger) -> Iterator[Row]:
 
 def held_in_lmdb(file: File, places: Mapping[bytes, Place], ledger: Ledger) -> Held:
     dialect, main = ledger.manifest["dialect"], ledger.manifest["main"]
+    sinks = {sink.dialect: sink for sink in LMDB_SINKS}
 
     def held(row: Row, number: int) -> tuple[bytes, None]:
         position, name = row["position"], ledger.manifest["fields"][number]["name"]
-        key = {
-            "anyrec": row["key"] if name == main else cell_key(number, position),
-            "scene_text": b"%s-%09d" % (b"image" if name == "image" else b"label", position + 1),
-            "folder": b"%d" % position,
-            "caffe": b"%08d_%s" % (position, row["key"]),
-            "basicsr": posixpath.splitext(row["key"])[0],
-        }[dialect]
+        if dialect == "anyrec":
+            key = row["key"] if name == main else cell_key(number, position)
+        else:
+            key = sinks[dialect].key_of(position, row["key"], name)
         value = file.read(*places[key])
         if dialect == "folder":
             return unpickle.loads(value)[0], None
