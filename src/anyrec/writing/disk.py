@@ -1,4 +1,4 @@
-"""Writing on a thread of its own, so that the disk works on one block while the next is made."""
+"""Writing on threads, so that the disk works on one block while the next is made."""
 
 import os
 from collections.abc import Callable
@@ -30,6 +30,9 @@ class Background:
         self._last = self._thread.submit(unless_failed)
         return self._last
 
+    def is_idle(self) -> bool:
+        return self._last.done()
+
     def wait(self) -> None:
         self._last.result()
 
@@ -38,15 +41,15 @@ class Background:
 
 
 class Log:
-    """A file that only grows. On resuming it is cut back to its committed length."""
+    """A file that only grows, written by a thread of its own. On resuming it is cut back to its committed length."""
 
-    def __init__(self, path: Path, size: int, disk: Background, *, read_again: bool) -> None:
+    def __init__(self, path: Path, size: int, *, read_again: bool) -> None:
         path.parent.mkdir(exist_ok=True)
-        self.path, self.size, self._disk, self._read_again = path, size, disk, read_again
-        self._sent = self._synced = size
+        self.path, self.size, self._sent, self._read_again = path, size, size, read_again
         self._stream = path.open("ab")
         self._stream.truncate(size)
         self._parts: list[bytes] = []
+        self._thread = Background()
 
     def append(self, *parts: bytes) -> int:
         """Returns where they start."""
@@ -57,33 +60,30 @@ class Log:
             self.send()
         return start
 
-    def send(self) -> None:
-        if self.size > self._sent:
-            self._disk.run(self._write, self._parts, self._sent)
-            self._parts, self._sent = [], self.size
+    def send(self) -> Future[None]:
+        """Done when all that was appended is in the file."""
+        written = self._thread.run(self._write, self._parts, self._sent)
+        self._parts, self._sent = [], self.size
+        return written
 
     def _write(self, parts: list[bytes], start: int) -> None:
         self._stream.write(b"".join(parts))
         self._stream.flush()
-        if start > KEPT_IN_CACHE and not self._read_again:
-            release(self._stream.fileno(), start - KEPT_IN_CACHE)
+        if hasattr(os, "posix_fadvise") and start > KEPT_IN_CACHE:
+            # This starts the disk on what the next commit waits for, and frees the pages that it has written.
+            first = start if self._read_again else start - KEPT_IN_CACHE
+            os.posix_fadvise(self._stream.fileno(), first, 0, os.POSIX_FADV_DONTNEED)
 
     def clear(self) -> None:
-        self._disk.run(self._stream.truncate, 0)
-        self._parts, self.size, self._sent, self._synced = [], 0, 0, 0
+        self.send().result()
+        self._stream.truncate(0)
+        self.size = self._sent = 0
 
-    def sync(self) -> None:
-        self.send()
-        if self.size > self._synced:
-            self._disk.run(os.fsync, self._stream.fileno())
-            self._synced = self.size
+    def sync(self, written: Future[None]) -> None:
+        written.result()
+        os.fsync(self._stream.fileno())
 
     def close(self) -> None:
+        self._thread.close()
         with suppress(OSError):  # a full disk refuses the rest of the buffer, which is not committed anyway
             self._stream.close()
-
-
-def release(descriptor: int, start: int = 0) -> None:
-    """Starts the disk on what the next sync waits for, and frees the pages that it has written."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, start, 0, os.POSIX_FADV_DONTNEED)

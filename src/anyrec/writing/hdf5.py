@@ -6,6 +6,7 @@ By then the shapes are known too.
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +19,7 @@ from anyrec.containers.variables import MATLAB_DTYPES
 from anyrec.errors import DataError
 from anyrec.keys import bounds_of
 from anyrec.schema import Array, Kind, Shape
+from anyrec.storage.durable import sync
 from anyrec.storage.local import LocalFile
 from anyrec.writing.sinks import Entries, Sink, Store
 
@@ -28,6 +30,11 @@ MATLAB_CLASSES = {dtype: name for name, dtype in MATLAB_DTYPES.items()} | {
 }
 LARGEST_CHUNK = 1 << 31
 FILLED_TOGETHER = 32  # samples; their fields lie side by side, so a cut file loses few in part
+FILLED_ALONE = 256
+
+_SCALAR, _UNTIMED = h5py.h5s.create(h5py.h5s.SCALAR), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+_UNTIMED.set_obj_track_times(False)
+_type_of = cache(h5py.h5t.py_create)
 
 
 class Hdf5Sink(Sink):
@@ -73,14 +80,28 @@ class Hdf5Sink(Sink):
                 variables = [self.create(root, field, count) for field in fields]
                 self._copy_ledger(root, spool, manifest | {"fields": fields})
                 for start, offset, size, checksum in manifest["blocks"]:
-                    table = load_block(spool.read(offset, size), checksum)
-                    for at in range(0, len(table["sound"]), FILLED_TOGETHER):
-                        rows = {name: column[at : at + FILLED_TOGETHER] for name, column in table.items()}
-                        for number, (field, variable) in enumerate(zip(fields, variables, strict=True)):
-                            self.fill(variable, field, start + at, _values(spool, rows, number, field))
+                    self._fill_block(variables, fields, start, load_block(spool.read(offset, size), checksum), spool)
+                    if start and self.journal.disk.is_idle():  # so that the disk works now, and not only afterwards
+                        self.journal.disk.run(sync, self.path)
             stream.seek(0)
             stream.write(MAT_HEADER[: self.user_block])
         spool.close()
+        self.journal.disk.wait()
+
+    def _fill_block(
+        self, variables: list[h5py.Dataset], fields: list[Any], start: int, table: Mapping[str, Array], spool: LocalFile
+    ) -> None:
+        spooled = []
+        for number, field in enumerate(fields):
+            if field["kind"] == "number":
+                self.fill(variables[number], field, start, table[f"value{number}"])
+            else:
+                spooled.append(number)
+        step = FILLED_TOGETHER if len(spooled) > 1 else FILLED_ALONE
+        for at in range(0, len(table["sound"]), step):
+            for number in spooled:
+                places = (table[f"{part}{number}"][at : at + step].tolist() for part in ("offset", "size"))
+                self.fill(variables[number], fields[number], start + at, spool.read_many(*places))
 
     def _copy_ledger(self, root: h5py.File, spool: LocalFile, manifest: dict[str, Any]) -> None:
         blocks = manifest["blocks"]
@@ -153,7 +174,7 @@ class MatSink(Hdf5Sink):
 
     def fill(self, variable: h5py.Dataset, field: dict[str, Any], start: int, values: Any) -> None:
         if not _is_regular(field):
-            home = variable.file["#refs#"]
+            home = variable.file["#refs#"].id
             references = [
                 _element(home, f"{field['variable']}_{at}", field, cell) for at, cell in enumerate(values, start)
             ]
@@ -183,12 +204,6 @@ def _is_regular(field: Mapping[str, Any]) -> bool:
     )
 
 
-def _values(spool: LocalFile, table: Mapping[str, Array], number: int, field: Mapping[str, Any]) -> Any:
-    if field["kind"] == "number":
-        return table[f"value{number}"]
-    return spool.read_many(table[f"offset{number}"].tolist(), table[f"size{number}"].tolist())
-
-
 def _distinct(names: Sequence[str]) -> list[str]:
     def numbered(name: str) -> Iterator[str]:
         yield name
@@ -212,23 +227,37 @@ def _as_matlab(array: Array) -> Array:
 
 
 def _classed(node: h5py.Dataset, matlab_class: str) -> h5py.Dataset:
-    node.attrs["MATLAB_class"] = np.bytes_(matlab_class)
-    if matlab_class in ("logical", "char"):
-        node.attrs["MATLAB_int_decode"] = np.int32(1 if matlab_class == "logical" else 2)
+    _set_class(node.id, matlab_class)
     return node
 
 
-def _element(home: h5py.Group, name: str, field: Mapping[str, Any], cell: bytes) -> h5py.Reference:
+def _set_class(node: h5py.h5d.DatasetID, matlab_class: str) -> None:
+    _set(node, b"MATLAB_class", np.array(matlab_class, "S"))
+    if matlab_class in ("logical", "char"):
+        _set(node, b"MATLAB_int_decode", np.array(1 if matlab_class == "logical" else 2, np.int32))
+
+
+def _set(node: h5py.h5d.DatasetID, name: bytes, value: Array) -> None:
+    h5py.h5a.create(node, name, _type_of(value.dtype), _SCALAR).write(value, _type_of(value.dtype))
+
+
+def _element(home: h5py.h5g.GroupID, name: str, field: Mapping[str, Any], cell: bytes) -> h5py.Reference:
+    """Through h5py's low-level calls, since a cell has an element for each sample and they cost half."""
     if field["kind"] == "text":
-        array, matlab_class = (
-            np.frombuffer(cells.decode("text", cell).encode("utf-16-le", "surrogatepass"), "<u2")[None],
-            "char",
-        )
+        array = np.frombuffer(cells.decode("text", cell).encode("utf-16-le", "surrogatepass"), "<u2")[None]
     else:
         array = cells.decode("array", cell) if field["natural"] else np.frombuffer(cell, np.uint8)
-        array, matlab_class = array.reshape(_matlab_shape(array.shape)), MATLAB_CLASSES[array.dtype.name]
-    if array.size:
-        return _classed(home.create_dataset(name, data=_as_matlab(array.T)), matlab_class).ref
-    node = _classed(home.create_dataset(name, data=np.array(array.shape, "<u8")), matlab_class)
-    node.attrs["MATLAB_empty"] = np.uint8(1)
-    return node.ref
+        array = array.reshape(_matlab_shape(array.shape))
+    stored = np.ascontiguousarray(_as_matlab(array.T)) if array.size else np.array(array.shape, "<u8")
+    kind = _type_of(stored.dtype)
+    node = h5py.h5d.create(home, name.encode(), kind, h5py.h5s.create_simple(stored.shape), _UNTIMED)
+    node.write(h5py.h5s.ALL, h5py.h5s.ALL, stored, kind)
+    _set_class(node, "char" if field["kind"] == "text" else _class_of(array.dtype))
+    if not array.size:
+        _set(node, b"MATLAB_empty", np.array(1, np.uint8))
+    return h5py.h5r.create(node, b".", h5py.h5r.OBJECT)
+
+
+@cache
+def _class_of(dtype: np.dtype[Any]) -> str:
+    return MATLAB_CLASSES[dtype.name]

@@ -38,7 +38,7 @@ class Journal:
 
     def log(self, path: Path) -> Log:
         name = str(path.relative_to(self._root))
-        self._logs[name] = Log(path, self.state["sizes"].get(name, 0), self.disk, read_again=name.startswith("work/"))
+        self._logs[name] = Log(path, self.state["sizes"].get(name, 0), read_again=name.startswith("work/"))
         return self._logs[name]
 
     def claim(self, keys: Sequence[bytes]) -> bool:
@@ -71,14 +71,15 @@ class Journal:
     def flush(self) -> None:
         """Wait until all that was handed over is in its file."""
         for log in self._logs.values():
-            log.send()
+            log.send().result()
         self.disk.wait()
 
     def commit(self) -> None:
         """Returns once the commit before this one is durable."""
-        for log in self._logs.values():
-            log.sync()
-        self.state["sizes"] |= {name: log.size for name, log in self._logs.items()}
+        for name, log in self._logs.items():
+            if log.size != self.state["sizes"].get(name, 0):
+                self.disk.run(log.sync, log.send())
+                self.state["sizes"][name] = log.size
         keys, skipped = json.dumps(sorted(self._new_keys)), [(json.dumps(text),) for text in self._new_skipped]
         earlier, self._saved = self._saved, self.disk.run(self._save, keys, skipped, json.dumps(self.state))
         earlier.result()

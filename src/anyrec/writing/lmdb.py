@@ -1,6 +1,6 @@
 """Puts records into an LMDB database, with no map size to choose."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ def open_lmdb(folder: Path, *, version: int = 0) -> Any:
     return lmdb.open(str(folder), lock=False, lib_version=version, map_size=1 << 20, readahead=False)
 
 
-def put_all(env: Any, records: Sequence[tuple[bytes, bytes]]) -> None:
+def put_all(env: Any, records: Sequence[tuple[bytes, bytes]], before_commit: Callable[[], None] = lambda: None) -> None:
     """One transaction. The map is grown first, as a full one would spoil it."""
     used = (env.info()["last_pgno"] + 1) * (page := env.stat()["psize"])
     # In the worst case each put copies a whole path of the tree, and splits it.
-    env.set_mapsize(used + sum(len(value) + 16 * page for _, value in records) + (16 << 20))
+    env.set_mapsize(used + sum(len(value) for _, value in records) + 16 * page * len(records) + (16 << 20))
     with env.begin(write=True) as transaction:
         for key, value in records:
             # Appending fills pages better, and only declines a key that is out of order.
             transaction.put(key, value, append=True) or transaction.put(key, value)
+        before_commit()

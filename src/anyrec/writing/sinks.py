@@ -1,6 +1,7 @@
 """A sink puts samples into one format, in one dialect. The fields that it does not hold go into the side file."""
 
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, chain, repeat
@@ -181,7 +182,10 @@ class LmdbSink(Sink):
         return store
 
     def commit(self) -> None:
-        self.journal.disk.run(put_all, self._env, self.pending)
+        # Each put lets go of the GIL, and would wait long to get it back if this thread went on meanwhile.
+        are_put = threading.Event()
+        self.journal.disk.run(put_all, self._env, self.pending, are_put.set).add_done_callback(lambda _: are_put.set())
+        are_put.wait()
         self.pending = []
 
     def finish(self, manifest: dict[str, Any]) -> None:
