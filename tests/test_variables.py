@@ -107,3 +107,19 @@ def test_references_are_resolved_on_demand_and_bad_ones_named(tmp_path):
         variables["t"][:]
     with pytest.raises(anyrec.DataError, match="contain themselves"):
         variables["c"][0, 2]
+
+
+def test_a_cells_elements_follow_their_class_and_stay_in_the_file(tmp_path):
+    values = [numbers(2, 3, 4, dtype=dtype) for dtype in ("f8", "f4", "u1", "i8")]
+    (secret := tmp_path / "secret").write_bytes(bytes(8))
+
+    def cells(file):
+        nodes = [put_matlab(file, f"#refs#/{at}", value) for at, value in enumerate([*values, values[2], values[2]])]
+        nodes[4].attrs["MATLAB_class"], nodes[5].attrs["MATLAB_class"] = np.bytes_("double"), np.bytes_("logical")
+        nodes.append(put_matlab(file, "#refs#/outside", np.ones(8, "u1"), external=secret))
+        put_matlab(file, "c", np.array([node.ref for node in nodes], h5py.ref_dtype)).attrs["MATLAB_class"] = b"cell"
+
+    cell = anyrec.arrays(write_v73(tmp_path / "a.mat", {}, cells))["c"]
+    assert_same(list(cell[0, :6]), [*values, values[2].astype("f8"), values[2].astype(bool)])
+    with pytest.raises(anyrec.FormatError, match="other files"):
+        cell[0, 6]

@@ -11,6 +11,9 @@ from anyrec.errors import DataError, FormatError
 from anyrec.schema import Array, Shape
 
 DEEPEST = 100
+_CLASS_DTYPE = np.dtype("S7")  # holds the names of MATLAB's real types
+_CLASS_TYPE = h5py.h5t.py_create(_CLASS_DTYPE)
+_REAL_TYPES = {dtype: h5py.h5t.py_create(dtype) for dtype in MATLAB_DTYPES.values() if dtype != "bool"}
 
 
 class Facts(NamedTuple):
@@ -133,13 +136,21 @@ class Reader:
 
     def _element(self, item: Any) -> Any:
         if isinstance(item, h5py.Reference):
-            return self.value(child(self._root, item))
+            plain = self._plain_numbers(h5py.h5r.dereference(item, self._root.id)) if self._matlab else None
+            return self.value(child(self._root, item)) if plain is None else plain
         if isinstance(item, bytes):
             try:
                 return item.decode()
             except UnicodeDecodeError:
                 return bytes(item)
         return item
+
+    def _plain_numbers(self, node: Any) -> Any:
+        """What `value` gives for the usual element of a cell, at half the cost. None for any other."""
+        if node not in self._resolved and (dtype := _plain_type(node)):
+            node.read(h5py.h5s.ALL, h5py.h5s.ALL, found := np.empty(node.shape, dtype), _REAL_TYPES[dtype])
+            self._resolved[node] = np.ascontiguousarray(found.T)
+        return self._resolved.get(node)
 
     def _struct(self, node: h5py.Group, facts: Facts, picks: Picks) -> Array:
         members = {name: child(node, name) for name in member_names(node)}
@@ -148,6 +159,27 @@ class Reader:
         blocks = [self.block(member, facts_of(member, matlab=True), picks) for member in members.values()]
         rows = zip(*(block.flat for block in blocks), strict=True)
         return objects([dict(zip(members, row, strict=True)) for row in rows], blocks[0].shape)
+
+
+def _plain_type(node: Any) -> str | None:
+    """The dtype of a real array that lies in this file, is stored as its class says, and has no other marks."""
+    if not isinstance(node, h5py.h5d.DatasetID) or not node.rank:
+        return None
+    names: list[bytes] = []
+    h5py.h5a.iterate(node, names.append)
+    layout = node.get_create_plist()
+    if (
+        {*names} - {b"H5PATH"} != {b"MATLAB_class"}
+        or layout.get_external_count()
+        or layout.get_layout() == h5py.h5d.VIRTUAL
+    ):
+        return None
+    stated = h5py.h5a.open(node, b"MATLAB_class")
+    if stated.shape != () or stated.dtype.kind != "S" or stated.get_storage_size() > _CLASS_DTYPE.itemsize:
+        return None
+    stated.read(name := np.zeros((), _CLASS_DTYPE), _CLASS_TYPE)
+    dtype = MATLAB_DTYPES.get(name.item().decode())
+    return dtype if dtype in _REAL_TYPES and node.get_type() == _REAL_TYPES[dtype] else None
 
 
 def _holds_references(member: Any) -> bool:
