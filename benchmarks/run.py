@@ -121,18 +121,27 @@ def pack(workload, args):
     return summary(race(contenders, args.turns), [("anyrec", "original")])
 
 
-def convert(args):
-    """Photos ten times over, so that the start of Python counts as little as it does on real data."""
-    source, folder = tenfold("photos", ".rec"), WORK / "converted"
+def convert(workload, args):
+    """About 1.5 GB, so that the start of Python counts as little as it does on real data."""
+    source, folder = tenfold(workload, ".rec") if workload != "arrays" else dloc_arrays(), WORK / "converted"
 
     def fresh():
         remove(folder)
         folder.mkdir()
 
-    copy = "dd", f"if={source}", f"of={folder}/a.rec", "bs=8M", "conv=fsync"
-    ours = {f"to {end}": anyrec_command("convert", source, folder / f"a{end}") for end in (".lmdb", ".rec", ".h5")}
-    contenders = {name: process_turn(30_000, *c, before=fresh) for name, c in (ours | {"copy": copy}).items()}
-    return summary(race(contenders, args.turns), [("copy", name) for name in ours])
+    copy = "dd", f"if={source / 'data.mdb' if source.is_dir() else source}", f"of={folder}/a", "bs=8M", "conv=fsync"
+    contenders, pairs = {}, []
+    for end in (".rec", ".lmdb", ".h5", ".mat"):  # the disk's speed drifts, so each has a copy right before it
+        contenders[f"copy before {end}"] = process_turn(1, *copy, before=fresh)
+        contenders[f"to {end}"] = process_turn(1, *anyrec_command("convert", source, folder / f"a{end}"), before=fresh)
+        pairs.append((f"copy before {end}", f"to {end}"))
+    results = race(contenders, args.turns)
+    seconds = {name: [round(1 / turn["rate"], 1) for turn in turns] for name, turns in results.items()}
+    return {"seconds": seconds, "ratios": summary(results, pairs)["ratios"]}
+
+
+def dloc_arrays():
+    return made("arrays.lmdb", lambda path: sh(*anyrec_command("convert", dloc("matlab"), path)))
 
 
 def remote(args):
@@ -224,7 +233,9 @@ WORKS = {
     "index": index,
     "pack-faces": lambda args: pack("faces", args),
     "pack-masks": lambda args: pack("masks", args),
-    "convert": convert,
+    "convert-arrays": lambda args: convert("arrays", args),
+    "convert-photos": lambda args: convert("photos", args),
+    "convert-faces": lambda args: convert("faces", args),
     "remote": remote,
     "start": start,
     "keys": keys,
