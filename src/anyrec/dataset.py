@@ -115,7 +115,7 @@ class Dataset:
         found = self.source.find(key)
         if not found:
             like = f"; keys look like {self.keys[0]!r}" if len(self) else ""
-            raise MissingKeyError(f"{self._name} has no sample with the key {key!r}{like}")
+            raise MissingKeyError(f"{self.source.name} has no sample with the key {key!r}{like}")
         if len(found) > 1:
             places = " and ".join(self.source.where(position) for position in found[:3])
             raise MissingKeyError(f"several files hold the key {key!r}: {places}. Open one of them, or use a position")
@@ -186,7 +186,7 @@ class Dataset:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<anyrec.Dataset of {len(self):,} samples from {self._name} ({self.dialect})>"
+        return f"<anyrec.Dataset of {len(self):,} samples from {self.source.name} ({self.dialect})>"
 
     def _repr_png_(self) -> bytes:
         """A contact sheet, for notebooks."""
@@ -194,15 +194,10 @@ class Dataset:
 
         return sheet(self.source, 16, 8, 96)
 
-    @property
-    def _name(self) -> str:
-        first, *others = self.source.origins
-        return first.files[0].name + (f" and {len(others)} more" if others else "")
-
     def _known(self, fields: Sequence[str]) -> list[str]:
         names, schema = [fields] if isinstance(fields, str) else list(fields), self.source.schema
         if schema and (unknown := [name for name in names if name not in schema]):
-            raise UsageError(f"{self._name} has no field {unknown[0]!r}, only {list(schema)}")
+            raise UsageError(f"{self.source.name} has no field {unknown[0]!r}, only {list(schema)}")
         return names
 
     def _positions(self, indices: Indices) -> Array:

@@ -16,6 +16,7 @@ from anyrec.keys import as_number
 from anyrec.progress import progress
 from anyrec.schema import Absent, Array, Column, Columns, Field, Key, Picture, Style
 from anyrec.storage.file import File
+from anyrec.storage.places import LMDB_DATA
 from anyrec.threads import Pool
 
 Fields = Sequence[str] | None  # None is every field, also one that only some records have
@@ -68,6 +69,11 @@ class Source(ABC):
 
     def where(self, position: int) -> str:
         return f"sample {position}"
+
+    @property
+    def name(self) -> str:
+        first, *others = self.origins
+        return first.files[0].name.removesuffix(f"/{LMDB_DATA}") + f" and {len(others)} more" * bool(others)
 
     def identity(self) -> object:
         """Equal for copies of the same data, in the same order."""

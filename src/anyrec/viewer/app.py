@@ -38,9 +38,7 @@ class Pages:
         app.register_error_handler(404, lambda error: (self._render("viewer", error=error.description), 404))
 
     def _render(self, page: str, **values: Any) -> str:
-        first, *others = self._source.origins
-        name = first.files[0].name.removesuffix("/data.mdb").rpartition("/")[2]
-        about = {"name": shown(name) + f" and {len(others)} more" * bool(others), "count": self._count, "page": page}
+        about = {"name": shown(self._source.name.rpartition("/")[2]), "count": self._count, "page": page}
         kind = f"{self._dataset.format}, {self._dataset.dialect}"
         return render(f"{page}.html", url_for=url_for, token=self._token, kind=kind, **about, **values)
 

@@ -21,15 +21,15 @@ def audit(source: Source, other: Source | None) -> dict[str, Any]:
     own, second = Survey(source), None if other is None else Survey(other)
     duplicates, leaks = _within(own), _between(own, second) if second else {}
     undecodable = [
-        {"dataset": _name(survey.source), **_named(survey.source, position), "problem": problem}
+        {"dataset": survey.source.name, **_named(survey.source, position), "problem": problem}
         for survey in filter(None, (own, second))
         for position, problem in sorted(survey.undecodable.items())
     ]
     excluded = {*_all_but_first(duplicates, len(source)), *(one for one, _ in leaks), *own.undecodable}
     return {
         "ok": not (duplicates or leaks or undecodable),
-        "dataset": _name(source),
-        "other": None if other is None else _name(other),
+        "dataset": source.name,
+        "other": None if other is None else other.name,
         "count": len(source),
         "classes": _class_counts(own),
         "fields": {name: _described(source, own.fields[name]) for name in source.schema if name in own.fields},
@@ -142,8 +142,3 @@ def _described(source: Source, statistics: Statistics) -> dict[str, Any]:
 
 def _named(source: Source, position: int) -> dict[str, Any]:
     return {"position": position, "key": printable(source.key(position))}
-
-
-def _name(source: Source) -> str:
-    first, *others = source.origins
-    return first.files[0].name.removesuffix("/data.mdb") + f" and {len(others)} more" * bool(others)
