@@ -28,6 +28,7 @@ from tests.helpers import (
     write_lmdb,
 )
 
+MAGIC_BYTES = (0xCED7230A).to_bytes(4, "little")
 every_format = pytest.mark.parametrize("suffix", FORMATS)
 
 
@@ -191,6 +192,24 @@ def test_a_refused_sample_leaves_the_writer_as_it_was(tmp_path, name, options, s
         writer.write(good, "c")
     assert anyrec.open(tmp_path / name).keys == ["a", "c"]
     cli("verify", tmp_path / name)
+
+
+@every_format
+@pytest.mark.parametrize("order", [[], ["--shuffle"]])
+def test_bad_samples_are_found_in_any_batch_and_block(tmp_path, monkeypatch, suffix, order):
+    def numbered(keys):
+        return [{"data": MAGIC_BYTES * (key % 9 == 0) + b"%d" % key * key, "label": key} for key in keys]
+
+    first, second = range(100), [100, 99, 101, 0, *range(102, 150), 57]
+    sources = [
+        write(tmp_path / f"{len(keys)}.rec", numbered(keys), [f"k{key}" for key in keys]) for keys in (first, second)
+    ]
+    monkeypatch.setattr("anyrec.writing.draft.BLOCK_SAMPLES", 32)
+    report = cli("convert", *sources, path := tmp_path / f"a{suffix}", "--on-error", "skip", "--json", *order).json
+    assert sorted(message.split("'")[1] for message in report["skipped"]) == ["k0", "k57", "k99"]
+    ds = anyrec.open(path)
+    assert len(ds) == 150 and [ds.by_key(f"k{key}") for key in range(150)] == numbered(range(150))
+    cli("verify", path)
 
 
 @every_format

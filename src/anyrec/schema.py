@@ -78,14 +78,14 @@ _KINDS: dict[type, Kind] = {Picture: "picture", int: "number", float: "number", 
 def kind_of(value: object) -> Kind:
     if kind := _KINDS.get(type(value)):
         return kind
+    if isinstance(value, np.ndarray):
+        return "array" if value.dtype.kind in "biufc" else "object"
     if isinstance(value, str):
         return "text"
     if isinstance(value, bytes | bytearray | memoryview):
         return "bytes"
     if isinstance(value, int | float | complex | np.number | np.bool_):
         return "number"
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return "array"
     return "object"
 
 

@@ -46,8 +46,14 @@ def decode(kind: Kind, cell: bytes) -> Any:
 
 def array_checksum(array: Array) -> int:
     """Covers type, shape and elements, and not the `.npy` header, whose padding differs between numpy's releases."""
-    description = f"{array.dtype.name}{list(array.shape)}".encode()
-    return crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, crc32(description))
+    elements = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return crc32(elements.data, crc32(f"{dtype_name(array.dtype)}{list(array.shape)}".encode()))
+
+
+@lru_cache(maxsize=256)
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """numpy works it out anew each time, which costs more than a small array's checksum."""
+    return dtype.name
 
 
 @lru_cache(maxsize=256)

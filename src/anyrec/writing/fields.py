@@ -51,9 +51,10 @@ class Account:
 
     def extended(self, values: Sequence[Any]) -> tuple[Self, Cells]:
         """A new account, so that refused samples leave no trace, and the values' cells."""
-        types = set(map(type, values))
-        values = values if types <= _PLAIN else list(map(storable, values))
-        for value in _one_of_each_type(values) if types <= _PLAIN else values:
+        examples = _one_of_each_type(values)
+        if not _PLAIN.issuperset(map(type, examples)):
+            values = examples = list(map(storable, values))
+        for value in examples:
             if self.kind not in ("object", "bytes" if (kind := kind_of(value)) == "picture" else kind):
                 raise DataError(f"the field {self.name!r} held {self.kind} so far, but now a {type(value).__name__}")
         account = type(self)(**vars(self))
@@ -72,9 +73,8 @@ class Account:
         data = [cells.encode(self.kind, value) for value in values]
         if self.kind == "bytes":
             self._note_pictures(values, data)
-        return Cells(
-            values, data, list(map(cells.array_checksum, values) if self.kind == "array" else map(crc32, data))
-        )
+        checksums = map(cells.array_checksum, values) if self.kind == "array" else map(crc32, data)
+        return Cells(values, data, list(checksums))
 
     def _note_numbers(self, numbers: Sequence[Any]) -> None:
         whole = [int(number) for number in numbers if isinstance(number, (int, np.integer))]
@@ -88,7 +88,7 @@ class Account:
 
     def _note_arrays(self, arrays: Sequence[Array]) -> None:
         for dtype, shape in dict.fromkeys((array.dtype, array.shape) for array in arrays):
-            self.dtypes, self.ranks = _united(self.dtypes, [dtype.name]), _united(self.ranks, [len(shape)])
+            self.dtypes, self.ranks = _united(self.dtypes, [cells.dtype_name(dtype)]), _united(self.ranks, [len(shape)])
             self.shapes = _united(self.shapes, [list(shape)])[:2]
 
     def _note_pictures(self, values: Sequence[Any], files: Sequence[bytes]) -> None:
@@ -106,9 +106,10 @@ class Account:
         if styles:
             self.pictures += len(styles)
             self.default_exif = styles[-1].exif
-            self.vouched &= all(style.vouched for style in set(styles))
-            self.styles = _united(self.styles, {style.mode for style in set(styles)})
             self.modes = _united(self.modes, modes - {None})
+        for style in set(styles):
+            self.vouched &= style.vouched
+            self.styles = _united(self.styles, [style.mode])
 
     def entry(self, masks: tuple[str, ...]) -> dict[str, Any]:
         """The field's entry in the manifest."""
@@ -142,7 +143,7 @@ def storable(value: Any) -> Any:
 
 
 def _one_of_each_type(values: Sequence[Any]) -> Iterable[Any]:
-    return {type(value): value for value in values}.values()
+    return {type(value): value for value in values}.values() if len(values) > 1 else values
 
 
 def _mode_of(file: bytes) -> str | None:
@@ -161,13 +162,12 @@ def _is_turned(data: bytes) -> bool:
 
 
 def _dtype_of(number: Any) -> str:
-    return "int64" if type(number) is int else np.asarray(number).dtype.name
+    return "int64" if type(number) is int else cells.dtype_name(np.asarray(number).dtype)
 
 
 def _united(seen: list[Any], values: Iterable[Any]) -> list[Any]:
-    """A new list, as accounts share theirs."""
-    united = list(seen)
+    """Changes no list, as accounts share theirs."""
     for value in values:
-        if value not in united:
-            united.append(value)
-    return united
+        if value not in seen:
+            seen = [*seen, value]
+    return seen

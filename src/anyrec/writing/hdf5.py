@@ -252,12 +252,7 @@ def _element(home: h5py.h5g.GroupID, name: str, field: Mapping[str, Any], cell: 
     kind = _type_of(stored.dtype)
     node = h5py.h5d.create(home, name.encode(), kind, h5py.h5s.create_simple(stored.shape), _UNTIMED)
     node.write(h5py.h5s.ALL, h5py.h5s.ALL, stored, kind)
-    _set_class(node, "char" if field["kind"] == "text" else _class_of(array.dtype))
+    _set_class(node, "char" if field["kind"] == "text" else MATLAB_CLASSES[cells.dtype_name(array.dtype)])
     if not array.size:
         _set(node, b"MATLAB_empty", np.array(1, np.uint8))
     return h5py.h5r.create(node, b".", h5py.h5r.OBJECT)
-
-
-@cache
-def _class_of(dtype: np.dtype[Any]) -> str:
-    return MATLAB_CLASSES[dtype.name]
