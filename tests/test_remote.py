@@ -94,6 +94,13 @@ def test_overwriting_on_s3_spares_other_objects(s3, bucket, tree, suffix):
     assert s3.cat(notes) == b"mine"
 
 
+@pytest.mark.parametrize("side", ["a.idx", "property"])
+def test_a_side_file_on_s3_is_replaced_only_on_request(s3, bucket, tree, side):
+    s3.pipe(f"{bucket}/{side}", b"mine")
+    assert f"{side} exists" in cli("pack", tree, f"{bucket}/a.rec", "--dialect", "insightface", status=2).err
+    assert s3.cat(f"{bucket}/{side}") == b"mine"
+
+
 @pytest.mark.parametrize("suffix", [".rec", ".lmdb"])
 def test_overwriting_on_s3_leaves_nothing_of_another_layout(s3, bucket, tree, suffix):
     url, foreign = f"{bucket}/a{suffix}", "insightface" if suffix == ".rec" else "folder"

@@ -149,13 +149,10 @@ class Transfer:
 
     def _write_remote(self, pieces: list[Piece], own: list[Piece], scheduler: str | None) -> tuple[list[Outcome], bool]:
         """Shards go straight to their places. Until all are there, their folder is refused as incomplete."""
-        mine = {self._set_of(piece) for piece in pieces}
-        for url in map(self._url, self.datasets):
-            upload.check_replaceable(url)
-        for url in () if self.overwrite else map(self._url, self.datasets):
-            shard = (manifest_at(url) or {}).get("shard") if self.shaping.shards else None
-            if not (shard and shard[2] in mine):
-                upload.check_free(url, but_shards=bool(self.shaping.shards and not shard))
+        for dataset in self.datasets:
+            upload.check_replaceable(self._url(dataset))
+            if not self.overwrite:
+                self._check_free_remote(dataset, {self._set_of(piece) for piece in pieces})
         outcomes = cluster.run(self._upload, own, scheduler)
         for piece in set(pieces) - set(own):
             if (manifest_at(self._url(self.place(piece))) or {}).get("shard", [None])[-1] != self._set_of(piece):
@@ -163,6 +160,14 @@ class Transfer:
         for url in map(self._url, self.datasets):
             upload.remove_replaced(url, self.shaping.shards)
         return outcomes, True
+
+    def _check_free_remote(self, dataset: str, own_sets: set[str]) -> None:
+        url = self._url(dataset)
+        if not self.shaping.shards:
+            upload.check_free(url)
+            upload.check_sides_free(url, sink_for(dataset, self.shaping.dialect).names(dataset)[:-1])
+        elif not (shard := (manifest_at(url) or {}).get("shard")) or shard[2] not in own_sets:
+            upload.check_free(url, but_shards=not shard)
 
     def _url(self, name: str) -> str:
         return f"{os.path.dirname(self.destination)}/{name}"

@@ -3,13 +3,14 @@
 import posixpath
 import re
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import xxhash
 
+from anyrec.containers.ledger import SIDE_SUFFIX
 from anyrec.errors import ExistsError, accessing
 from anyrec.storage.derived import cache_folder
 from anyrec.storage.places import LMDB_DATA
@@ -37,11 +38,17 @@ def _remove(url: str, names: Iterable[str]) -> None:
         persistently(url, partial(system.rm_file, path + name))
 
 
-def check_free(url: str, *, but_shards: bool) -> None:
+def check_free(url: str, *, but_shards: bool = False) -> None:
     """With `but_shards`, the side files of shards that are on their way do not count."""
     found = _objects_at(url)
     if found - (_shards_among(found) if but_shards else set()):
         raise ExistsError(f"{url} exists; pass --overwrite to replace it")
+
+
+def check_sides_free(url: str, names: Sequence[str]) -> None:
+    """Unless they are from an upload that broke off, which anyrec's own side file shows."""
+    for name in names if names and not _objects_at(url + SIDE_SUFFIX) else ():
+        check_free(posixpath.join(posixpath.dirname(url), name))
 
 
 def check_replaceable(url: str) -> None:
@@ -65,7 +72,8 @@ def upload(url: str, write: Callable[[Path], Result]) -> Result:
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         result = write(folder / name)
         main = folder / name / LMDB_DATA if (folder / name).is_dir() else folder / name
-        sides = sorted(path for path in folder.rglob("*") if path.is_file() and path != main)
+        sides = [path for path in folder.rglob("*") if path.is_file() and path != main]
+        sides.sort(key=lambda path: path.suffix != SIDE_SUFFIX)  # it marks the others as ours
         old = _objects_at(url) & {"", *(f"/{file}" for file in LMDB_FILES)}
         if sides or old != {str(main).removeprefix(str(folder / name))}:  # old and new files must never be seen mixed
             _remove(url, old)
