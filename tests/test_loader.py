@@ -1,6 +1,8 @@
 import json
 import threading
+import tracemalloc
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import given
@@ -182,3 +184,22 @@ def test_windows_over_shared_chunks_change_no_batch(tmp_path):
 def test_bad_options(numbered, options):
     with pytest.raises(anyrec.UsageError):
         anyrec.Loader(numbered(2), **{"batch_size": 1} | options)
+
+
+def test_a_billion_samples_shuffle_and_resume_without_a_list_of_them(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (10**9,), "u1", chunks=(1 << 14,))
+    loader = anyrec.Loader(anyrec.open(tmp_path / "a.h5"), 64, shuffle=True, with_index=True)
+
+    def batches_from(position, count):
+        loader.load_state_dict(loader.state_dict() | {"epoch": 0, "position": position})
+        return [batch["index"].tolist() for _, batch in zip(range(count), loader)]
+
+    tracemalloc.start()
+    try:
+        first, second = batches_from(9 * 10**8, 2)
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
+    assert batches_from(9 * 10**8 + 64, 1) == [second]
+    assert len({*first, *second}) == 128 and min(first) < 10**8 and max(first) > 9 * 10**8

@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -90,9 +91,7 @@ class Pool:
             yield done.pop()  # keeps no reference, so the consumer alone decides how long the result lives
 
     def __enter__(self) -> Self:
-        # glibc gives each task's buffers back to the system, and the next task faults them in again, until it has
-        # seen a larger block freed (M_MMAP_THRESHOLD in `man mallopt`). This one is never touched.
-        np.empty(KEPT_BY_MALLOC, np.uint8)
+        _keep_freed_buffers()
         self._spare = Spare() if self._spare is None else self._spare
         return self
 
@@ -101,6 +100,15 @@ class Pool:
         inside = threading.current_thread().name.startswith(THREAD_NAME)
         self._executor.shutdown(wait=not inside, cancel_futures=True)
         self._spare = None
+
+
+@cache
+def _keep_freed_buffers() -> None:
+    """glibc returns each task's buffers to the system, and the next task has to fault them in again.
+
+    It stops once it has seen a larger block freed (M_MMAP_THRESHOLD in `man mallopt`). This one is never touched.
+    """
+    np.empty(KEPT_BY_MALLOC, np.uint8)
 
 
 def _give_back(owner: weakref.ref[Spare], block: NDArray[np.uint8]) -> None:
