@@ -82,6 +82,16 @@ def read_record(file: File, offset: int, ahead: bytes = b"") -> tuple[bytes, int
             return (b"" if any(len(part) % 4 for part in parts[:-1]) else MAGIC_BYTES).join(parts), at
 
 
+def claimed_end(file: File, offset: int) -> int:
+    """Where the record at `offset` says that it ends, perhaps past the file's end; -1 where none starts."""
+    try:
+        magic, word = HEAD.unpack(file.read(offset, HEAD.size))
+        is_whole = magic == MAGIC and word <= LONGEST
+        return int(offset + HEAD.size + word + -word % 4) if is_whole else read_record(file, offset)[1]
+    except DataError:
+        return -1
+
+
 def scan(file: File) -> Scan:
     """Every record, found without an index. Each frame must start where the one before it ends."""
     found = [(np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, np.uint64))]

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from anyrec.containers.frames import HEAD, LONGEST, MAGIC, MAGIC_BYTES, Scan, read_record, scan
+from anyrec.containers.frames import HEAD, LONGEST, MAGIC, MAGIC_BYTES, Scan, claimed_end, read_record, scan
 from anyrec.containers.idx import parse_index
 from anyrec.containers.records import Records
 from anyrec.errors import DataError, located
@@ -123,7 +123,7 @@ class RecordIO(Records):
             )
         if (clash := extents < HEAD.size).any():
             raise DataError(f"{misfit}: two lines lead to the record at offset {starts[clash.argmax()]}. {advice}")
-        ends = np.array([self._end_of(int(starts[row])) for row in spread(len(starts), 32)])
+        ends = np.array([claimed_end(self.file, int(starts[row])) for row in spread(len(starts), 32)])
         nexts = (starts + extents)[spread(len(starts), 32)]
         if len(starts) and ends[-1] > self.file.size:
             raise DataError(f"{self.file.name} is cut short in the record at offset {starts[-1]}. {advice}")
@@ -138,13 +138,3 @@ class RecordIO(Records):
                 f"{misfit}: it stops after {len(starts)} records, but the file goes on. If it was cut short, "
                 f"rebuild it with `anyrec index`; if you mean only these records, pass index={index.name!r}"
             )
-
-    def _end_of(self, offset: int) -> int:
-        """Where the record at `offset` claims to end, or -1 where none starts."""
-        magic, word = HEAD.unpack(self.file.read(offset, HEAD.size))
-        if magic == MAGIC and word <= LONGEST:
-            return int(offset + HEAD.size + word + -word % 4)
-        try:
-            return read_record(self.file, offset)[1]
-        except DataError:
-            return -1

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,10 +10,9 @@ import numpy as np
 from anyrec.codecs import irheader
 from anyrec.codecs.picture_files import file_type
 from anyrec.codecs.protobuf import sagemaker_record
-from anyrec.containers.frames import HEAD, LONGEST, MAGIC, MAGIC_BYTES, SWEEP_BYTES, read_record
+from anyrec.containers.frames import MAGIC, MAGIC_BYTES, SWEEP_BYTES, claimed_end, read_record
 from anyrec.dialects.base import mostly
 from anyrec.dialects.insightface import is_metadata
-from anyrec.errors import DataError
 from anyrec.imaging.faults import faults
 from anyrec.progress import progress
 from anyrec.schema import Array
@@ -62,10 +60,11 @@ def _walk(file: File, listed: Array) -> Iterator[tuple[int, int, bool]]:
     """Each record's start and end, and whether what follows shows that it ends there."""
     at = _next_magic(file, 0)
     while at < file.size:
-        if end := _end_of(file, at):
+        closed = False
+        if 0 < (end := claimed_end(file, at)) <= file.size:
             closed = _is_closed(file, end) and not _swallows(file, listed, at, end)
             yield at, end, closed
-        at = _next_magic(file, end if end and closed else at + 1)
+        at = _next_magic(file, end if closed else at + 1)
 
 
 def _next_magic(file: File, at: int) -> int:
@@ -75,14 +74,6 @@ def _next_magic(file: File, at: int) -> int:
         if (found := file.peek(start, SWEEP_BYTES + 3).find(MAGIC_BYTES)) >= 0:
             return start + found
     return file.size
-
-
-def _end_of(file: File, start: int) -> int | None:
-    with suppress(DataError):
-        word = HEAD.unpack(file.read(start, HEAD.size))[1]
-        end = start + HEAD.size + word + -word % 4 if word <= LONGEST else read_record(file, start)[1]
-        return int(end) if end <= file.size else None
-    return None
 
 
 def _is_closed(file: File, end: int) -> bool:
