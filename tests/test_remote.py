@@ -111,6 +111,13 @@ def test_overwriting_on_s3_leaves_nothing_of_another_layout(s3, bucket, tree, su
     assert len(s3.find(url)) == 1 and s3.cat(f"{url}.backup") == b"mine"
 
 
+def test_the_litter_of_an_upload_to_a_file_system_stops_no_rerun(tmp_path, tree):
+    (path := tmp_path / "a.lmdb").mkdir()
+    (path / ".data.mdb.tmp").write_bytes(b"cut short")
+    cli("pack", tree, path.as_uri(), "--overwrite")
+    assert list(files_in(path)) == ["data.mdb"] and len(anyrec.open(path)) == 12
+
+
 def test_an_object_that_changes_is_an_error(s3, bucket, web, numbered, tmp_path):
     numbered(9)
     cli("convert", path := tmp_path / "numbered.rec", f"{bucket}/a.rec")

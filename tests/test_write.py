@@ -24,6 +24,7 @@ from tests.helpers import (
     files_in,
     picture_file,
     pixels,
+    python,
     read_lmdb,
     write_lmdb,
 )
@@ -210,6 +211,45 @@ def test_bad_samples_are_found_in_any_batch_and_block(tmp_path, monkeypatch, suf
     ds = anyrec.open(path)
     assert len(ds) == 150 and [ds.by_key(f"k{key}") for key in range(150)] == numbered(range(150))
     cli("verify", path)
+
+
+def test_scene_text_refuses_what_is_no_utf8(tmp_path):
+    with pytest.raises(anyrec.DataError, match="surrogate"):
+        write(tmp_path / "a.lmdb", [{"image": picture_file(0), "text": "\ud800"}], dialect="scene_text")
+
+
+def test_blocks_stay_small_where_samples_are_larger_than_expected(tmp_path, monkeypatch):
+    samples = [{"data": bytes(20_000 if 100 <= at < 110 else 1)} for at in range(300)]
+    source, path = write(tmp_path / "source.rec", samples), tmp_path / "a.rec"
+    monkeypatch.setattr("anyrec.writing.draft.BATCH_BYTES", 10_000)
+    monkeypatch.setattr("anyrec.writing.draft.BLOCK_BYTES", 40_000)
+    cli("convert", source, path)
+    cli("convert", source, path, "--append")
+    ds = anyrec.open(path)
+    assert list(ds) == samples * 2
+    assert [first for first, *_ in ds.source.manifest["blocks"]][1:6] == [102, 104, 106, 108, 110]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "atexit.register(work)",
+        "threading.Timer(0.2, work).start()",
+        "os.wait() if os.fork() else work(); os._exit(0)",
+    ],
+)
+@every_format
+def test_a_writer_works_where_it_has_no_threads(tmp_path, suffix, ending):
+    code = f"""
+import anyrec, atexit, os, sys, threading
+writer = anyrec.Writer(sys.argv[1])
+def work():
+    with writer:
+        for label in range(5000):
+            writer.write({{"data": b"x", "label": label}})
+{ending}"""
+    python(code, path := tmp_path / f"a{suffix}", timeout=60)
+    assert anyrec.open(path).column("label").tolist() == list(range(5000))
 
 
 @every_format

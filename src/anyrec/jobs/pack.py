@@ -22,7 +22,7 @@ from anyrec.imaging.faults import faults
 from anyrec.jobs.feed import Feed
 from anyrec.jobs.lists import Lst, Parser, Row, Table
 from anyrec.jobs.trees import Companions, class_names, files_below
-from anyrec.schema import Array, Picture, Style
+from anyrec.schema import Array, Picture, Style, spread
 from anyrec.threads import Pool
 from anyrec.writing.draft import Item
 
@@ -91,6 +91,7 @@ class FileFeed(Feed):
         if not len(self._rows):
             raise DataError(f"{source} holds no {'files' if self._field == 'data' else 'pictures'} to pack")
         self._number_classes(names)
+        self.item_bytes = max(self.item_bytes, *map(self._size, spread(len(self), 16).tolist()))
         fields = [self._field, *self._companions, *self._parsers]
         if len(set(fields)) < len(fields):
             raise UsageError(
@@ -129,6 +130,13 @@ class FileFeed(Feed):
             numbers = {name: number for number, name in enumerate(known + new)}
             self._parsers["label"] = lambda name: numbers[name] if name in numbers else numbers[name.strip()]
 
+    def _size(self, index: int) -> int:
+        return sum(status.st_size for status in self._statuses(index))
+
+    def _statuses(self, index: int) -> Iterator[os.stat_result]:
+        with suppress(OSError, ValueError):  # loading reports it
+            yield from map(os.stat, self._paths(self._rows[index]).values())
+
     def _is_palette(self, row: Row) -> bool:
         with suppress(DataError):
             return header(_read(os.path.join(self._root, row.path))).mode == "P"
@@ -143,11 +151,8 @@ class FileFeed(Feed):
     def version(self, indices: Array) -> object:
         digest = xxhash.xxh3_128()
         for index in indices.tolist():
-            try:
-                for status in map(os.stat, self._paths(self._rows[index]).values()):
-                    digest.update(b"%d %d %d %d," % (index, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-            except (OSError, ValueError):
-                continue  # loading reports it
+            for status in self._statuses(index):
+                digest.update(b"%d %d %d %d," % (index, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         return digest.hexdigest()
 
     def key(self, index: int) -> str:

@@ -226,12 +226,13 @@ class Transfer:
         return Outcome(len(indices) - len(writer.skipped), writer.skipped)
 
     def _pour(self, indices: Array, writer: Writer) -> None:
-        feed, batch = self.feed, batch_size(self.feed.item_bytes)
+        feed, shaping, batch = self.feed, self.shaping, batch_size(self.feed.item_bytes)
         step = max(1, min(WINDOW_BYTES // feed.item_bytes, 4096)) if feed.shares_reads else batch
+        repeats = self._repeats if (shaping.shards or shaping.splits) and not shaping.renumber else set()
         chunks = (indices[start : start + step] for start in range(0, len(indices), step))
         with Pool(self.threads) as pool, progress(f"writing {writer.path.name}", len(indices)) as advance:
             loaded = ((chunk, feed.load(chunk, pool)) for chunk in chunks)
-            for items in pool.ahead(lambda pair: self._checked(*pair), loaded, 1 if feed.shares_reads else 0):
+            for items in pool.ahead(lambda pair: self._checked(*pair, repeats), loaded, 1 if feed.shares_reads else 0):
                 for start in range(0, len(items), batch):
                     self._write_batch(items[start : start + batch], writer)
                 advance(len(items))
@@ -255,21 +256,21 @@ class Transfer:
             raise DataError(f"{error}. Pass --on-error skip to leave such samples out{renumber}") from None
         writer.skip(str(error))
 
-    def _checked(self, indices: Array, items: list[Item | DataError]) -> list[Item | DataError]:
+    def _checked(self, indices: Array, items: list[Item | DataError], repeats: set[int]) -> list[Item | DataError]:
         shaping, items = self.shaping, self.feed.check(indices, items)
         items = list(map(self._recoded, items)) if shaping.recoding else items
-        if shaping.shards or shaping.splits or shaping.renumber or self.append:
-            return list(map(self._rekeyed, indices.tolist(), items))
+        if repeats or shaping.renumber or self.append:
+            return [self._rekeyed(item, index in repeats) for index, item in zip(indices.tolist(), items, strict=True)]
         return items
 
-    def _rekeyed(self, index: int, item: Item | DataError) -> Item | DataError:
+    def _rekeyed(self, item: Item | DataError, is_repeat: bool) -> Item | DataError:
         if isinstance(item, DataError):
             return item
         if self.shaping.renumber:
             return Item(None, item.sample)
         if self.append:
             return Item(item.key, item.sample)
-        if index in self._repeats:
+        if is_repeat:
             return DataError(f"the key {item.key!r} is taken by an earlier sample; keys must differ")
         return item
 

@@ -52,7 +52,8 @@ def check_sides_free(url: str, names: Sequence[str]) -> None:
 
 
 def check_replaceable(url: str) -> None:
-    check_only_dataset(url, [name.split("/")[1] for name in _objects_at(url) if name])
+    own = {"", *(f"/.{file}.tmp" for file in LMDB_FILES)}  # which an upload that broke off may leave
+    check_only_dataset(url, [name.split("/")[1] for name in _objects_at(url) - own])
 
 
 def remove_replaced(url: str, shards: int | None) -> None:

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from anyrec.errors import UsageError
 from anyrec.threads import THREAD_NAME
 
 BUFFER_BYTES = 2 << 20
@@ -17,24 +18,35 @@ class Background:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, THREAD_NAME)
-        # Started now, as `close` would not wait for a thread whose start Ctrl-C has interrupted.
-        self._last = self._thread.submit(lambda: None)
+        self._process: int | None = os.getpid()
+        self.last: Future[None] = Future()
+        self.last.set_result(None)
+        self.run(lambda: None).result()  # starts the thread, as `close` would miss one whose start Ctrl-C interrupts
 
     def run(self, step: Callable[..., object], *arguments: object) -> Future[None]:
-        earlier = self._last
+        """After a fork, and once Python is exiting, there is no thread, and the step runs at once."""
+        earlier = self.last
 
         def unless_failed() -> None:
             earlier.result()
             step(*arguments)
 
-        self._last = self._thread.submit(unless_failed)
-        return self._last
+        if self._process == os.getpid():
+            try:
+                self.last = self._thread.submit(unless_failed)
+                return self.last
+            except RuntimeError:
+                self._process = None
+        elif self._process and not earlier.done():
+            raise UsageError("this writer was at work when the process forked; open it in the process that writes")
+        unless_failed()
+        return earlier
 
     def is_idle(self) -> bool:
-        return self._last.done()
+        return self.last.done()
 
     def wait(self) -> None:
-        self._last.result()
+        self.last.result()
 
     def close(self) -> None:
         self._thread.shutdown()

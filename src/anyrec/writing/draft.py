@@ -61,7 +61,7 @@ class Draft:
         self._bytes = 0
 
     def add(self, items: Sequence[Item]) -> None:
-        """Up to a block of samples. If one is refused, none is added and the draft is as it was."""
+        """A sample or a batch. What is refused leaves the draft as it was."""
         accounts, held, first = self._accounts, self._held, items[0].sample
         if not accounts:
             if not first or not all(isinstance(name, str) and name for name in first):
@@ -74,6 +74,9 @@ class Draft:
         if others := [item.sample for item in items if item.sample.keys() != names]:
             raise DataError(f"the sample has the fields {list(others[0])}, but the first had {list(names)}")
         extended = [account.extended([item.sample[account.name] for item in items]) for account in accounts]
+        size = sum(account.size for account, _ in extended) - sum(account.size for account in accounts)
+        if len(items) > 1 and size > 2 * BATCH_BYTES:
+            raise DataError("these samples are too large to be added together")
         key_type = self._state.get("keys") or self._key_type(items[0].key)
         entries = self._entries(items, key_type, {account.name: cells for account, cells in extended})
         store = self._sink.prepare(entries, held)
@@ -87,6 +90,7 @@ class Draft:
         self._state["keys"] = key_type
         self._state["keyed"] = self._state.get("keyed") or any(item.key is not None for item in items)
         self._note_rows(entries, store())
+        self._bytes += size
         if len(self._keys) >= BLOCK_SAMPLES or self._bytes >= BLOCK_BYTES:
             self.commit()
 
@@ -112,16 +116,17 @@ class Draft:
         return Entries(positions, stored_keys, index_keys, cells)
 
     def _note_rows(self, entries: Entries, places: Mapping[str, Places]) -> None:
+        if kept := {name: cells for name, cells in entries.cells.items() if cells.data and name not in self._held}:
+            places = {**places, **self._sink.keep(kept)}
         nowhere = [0] * len(entries.keys)
         for number, (name, cells) in enumerate(entries.cells.items()):
             if self._accounts[number].kind == "number":
                 self._columns[f"value{number}"] += cells.values
-                continue
-            offsets, sizes = places.get(name, (nowhere, nowhere)) if name in self._held else self._sink.keep(cells)
-            self._columns[f"crc{number}"] += cells.checksums
-            self._columns[f"offset{number}"] += offsets
-            self._columns[f"size{number}"] += sizes
-            self._bytes += sum(map(len, cells.data))
+            else:
+                offsets, sizes = places.get(name, (nowhere, nowhere))
+                self._columns[f"crc{number}"] += cells.checksums
+                self._columns[f"offset{number}"] += offsets
+                self._columns[f"size{number}"] += sizes
         self._keys += entries.keys
         self.count += len(entries.keys)
 

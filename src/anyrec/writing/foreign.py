@@ -2,6 +2,7 @@
 
 import pickle
 import posixpath
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat, starmap
@@ -77,6 +78,8 @@ class SceneTextSink(ForeignLmdb):
         return b"%s-%09d" % (b"image" if field == "image" else b"label", position + 1)
 
     def values(self, entries: Entries) -> Values:
+        if any(re.search("[\ud800-\udfff]", text) for text in entries.cells["text"].values):
+            raise DataError("the text has a lone surrogate, which the UTF-8 of scene_text cannot hold")
         return {"image": _images(entries)[0], "text": entries.cells["text"].data}
 
     def finish(self, manifest: dict[str, Any]) -> None:

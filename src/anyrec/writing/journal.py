@@ -29,7 +29,7 @@ class Journal:
         self._last_keys: set[str] = set()  # of the block that may still be on its way
         self._new_skipped: list[str] = []
         self._db_lock, self.disk = threading.Lock(), Background()
-        self._saved = self.disk.run(lambda: None)
+        self._saved = self.disk.last
 
     def is_intact(self) -> bool:
         """Whether the draft's files are all there, at their committed length at least."""

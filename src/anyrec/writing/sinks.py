@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, chain, repeat
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from anyrec.writing.fields import Cells
 from anyrec.writing.journal import Journal
 from anyrec.writing.lmdb import open_lmdb, put_all
 
+Part = TypeVar("Part")
 Places = tuple[Sequence[int], Sequence[int]]  # offsets and sizes
 Records = list[tuple[bytes, bytes]]
 Store = Callable[[], Mapping[str, Places]]
@@ -75,9 +76,11 @@ class Sink(ABC):
     def unique_parts(self, keys: Sequence[bytes]) -> Sequence[bytes]:
         return keys
 
-    def keep(self, cells: Cells) -> Places:
+    def keep(self, fields: Mapping[str, Cells]) -> dict[str, Places]:
         """Put cells into the side file."""
-        return _places(self.side.append(*cells.data), list(map(len, cells.data)))
+        parts, step = list(by_sample(*(cells.data for cells in fields.values()))), len(fields)
+        offsets, sizes = _places(self.side.append(*parts), list(map(len, parts)))
+        return {name: (offsets[at::step], sizes[at::step]) for at, name in enumerate(fields)}
 
     def add_block(self, first: int, block: bytes, manifest: Callable[[], dict[str, Any]]) -> int:
         """Store a block of the ledger, and return its offset."""
@@ -226,8 +229,8 @@ class OwnLmdbSink(LmdbSink):
         self.journal.flush()
 
 
-def by_sample(*fields: Iterable[tuple[bytes, bytes]]) -> Iterable[tuple[bytes, bytes]]:
-    """A sample's records lie side by side, so that a cut file loses few samples in part."""
+def by_sample(*fields: Iterable[Part]) -> Iterable[Part]:
+    """A sample's parts lie side by side, so that a cut file loses few samples in part."""
     return chain.from_iterable(zip(*fields, strict=True))
 
 

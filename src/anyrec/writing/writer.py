@@ -138,7 +138,11 @@ class Writer:
         if old is not None:
             self._old_count = len(old)
             for items in stored_batches(old, draft.count):
-                draft.add(items)
+                try:
+                    draft.add(items)
+                except DataError:
+                    for item in items:
+                        draft.add([item])
 
     @property
     def done(self) -> int:
@@ -156,7 +160,7 @@ class Writer:
             raise located(error, f"{self.path}, {where}") from None
 
     def write_all(self, items: Sequence[Item]) -> None:
-        """Quicker than `write` for each. A DataError leaves all of them out, and does not say which one is bad."""
+        """Quicker than `write` for each. After a DataError none is written, and `write` takes those that it can."""
         draft = self._active()
         try:
             for item in items if self._old_count and self.about.classes else ():
