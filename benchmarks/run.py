@@ -130,14 +130,17 @@ def convert(workload, args):
         folder.mkdir()
 
     copy = "dd", f"if={source / 'data.mdb' if source.is_dir() else source}", f"of={folder}/a", "bs=8M", "conv=fsync"
-    contenders, pairs = {}, []
-    for end in (".rec", ".lmdb", ".h5", ".mat"):  # the disk's speed drifts, so each has a copy right before it
+    contenders, ends = {}, (".rec", ".lmdb", ".h5", ".mat")
+    for end in ends:  # a copy's time depends on what ran before it, so a round has several
         contenders[f"copy before {end}"] = process_turn(1, *copy, before=fresh)
         contenders[f"to {end}"] = process_turn(1, *anyrec_command("convert", source, folder / f"a{end}"), before=fresh)
-        pairs.append((f"copy before {end}", f"to {end}"))
     results = race(contenders, args.turns)
-    seconds = {name: [round(1 / turn["rate"], 1) for turn in turns] for name, turns in results.items()}
-    return {"seconds": seconds, "ratios": summary(results, pairs)["ratios"]}
+    rounds = zip(*(results.pop(f"copy before {end}") for end in ends))
+    results["copy"] = [{"rate": statistics.median(turn["rate"] for turn in copies)} for copies in rounds]
+    return {
+        "seconds": {name: round(1 / statistics.median(t["rate"] for t in turns), 1) for name, turns in results.items()},
+        "ratios": {end: round(ratio(results, "copy", f"to {end}"), 2) for end in ends},
+    }
 
 
 def dloc_arrays():
