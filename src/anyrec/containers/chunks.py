@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import deflate
@@ -75,6 +76,10 @@ class Chunks:
         never = np.broadcast_to(False, offsets.shape)
         return cls(file, name, shape, tuple(chunk), dtype, 0, offsets, sizes, never, padded=False)
 
+    @cached_property
+    def _chunk_bytes(self) -> int:
+        return math.prod(self.chunk) * self.dtype.itemsize
+
     def take(self, rows: Array, axes: Shape, dtype: np.dtype[Any], pool: Pool) -> Array:
         """The samples at `rows`. `axes` lists the file's axes in the output's order, the sample axis first."""
         return self._gather(rows, axes, [range(self.shape[axis]) for axis in axes[1:]], dtype, pool)
@@ -91,7 +96,7 @@ class Chunks:
     def _gather(self, rows: Array, axes: Shape, box: Sequence[range], dtype: np.dtype[Any], pool: Pool) -> Array:
         out = pool.empty((len(rows), *map(len, box)), dtype)
         depth, *steps = (self.chunk[axis] for axis in axes)
-        per_task = max(1, TASK_BYTES // (math.prod(self.chunk) * self.dtype.itemsize))
+        per_task = max(1, TASK_BYTES // self._chunk_bytes)
         # Transposed one by one, MATLAB's chunks would scatter short runs over the output. Joined, they give whole rows.
         widths = [per_task if axis == axes[-1] == 0 and depth == 1 else 1 for axis in axes[1:]]
         strips = [Strip.of(edges) for edges in itertools.product(*map(_edges, box, steps, widths))]
@@ -120,11 +125,14 @@ class Chunks:
     def _unpack(self, data: bytes | bytearray, offset: int, deflated: bool) -> Array:
         if not data:
             return np.broadcast_to(self.fill, self.chunk)
-        size = math.prod(self.chunk) * self.dtype.itemsize
         try:
             if deflated:
-                return np.frombuffer(deflate.zlib_decompress(data, size), self.dtype).reshape(self.chunk)
-            return np.frombuffer(data if self.padded else data.ljust(size, b"\0"), self.dtype).reshape(self.chunk)
+                data = deflate.zlib_decompress(data, self._chunk_bytes)
+            elif not self.padded:
+                data = data.ljust(self._chunk_bytes, b"\0")
+            if len(data) != self._chunk_bytes:
+                raise ValueError(f"it holds {len(data)} bytes, not {self._chunk_bytes}")
+            return np.ndarray(self.chunk, self.dtype, data)
         except (deflate.DeflateError, ValueError) as error:
             raise DataError(
                 f"{self.file.name}: the chunk of {self.name} at offset {offset} is damaged ({error}). "
