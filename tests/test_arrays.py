@@ -1,5 +1,7 @@
 """HDF5 and MATLAB files as datasets."""
 
+import os
+
 import h5py
 import numpy as np
 import pytest
@@ -80,9 +82,9 @@ def test_contiguous_arrays_larger_than_a_slab(tmp_path, axis):
 
 
 @pytest.mark.parametrize("cache", [False, True])
-@pytest.mark.parametrize("task_bytes", [1, 700, 1 << 20])
-def test_matlabs_chunks_of_one_sample(tmp_path, monkeypatch, task_bytes, cache):
-    monkeypatch.setattr("anyrec.containers.chunks.TASK_BYTES", task_bytes)
+@pytest.mark.parametrize("strip_bytes", [1, 700, 1 << 20])
+def test_matlabs_chunks_of_one_sample(tmp_path, monkeypatch, strip_bytes, cache):
+    monkeypatch.setattr("anyrec.containers.chunks.STRIP_BYTES", strip_bytes)
     monkeypatch.setattr("anyrec.containers.chunks.TILE_BYTES", 2000)
     stored = numbers(23, 7, 2, 5, dtype=">f8")
     stored[9:12] = 7
@@ -113,6 +115,17 @@ def test_a_damaged_chunk_fails_alone(tmp_path):
     with pytest.raises(anyrec.DataError, match=f"offset {offset}"):
         ds[2]
     assert_same(ds[3]["x"], numbers(4, 500)[3])
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": (1, 500), "compression": "gzip"}])
+@pytest.mark.parametrize("change", ["overwritten", "cut"])
+def test_a_file_that_changes_while_it_is_open_is_an_error(tmp_path, options, change):
+    ds = anyrec.open(path := write_h5(tmp_path / "a.h5", {"x": numbers(4, 500)}, **options))
+    ds[3]
+    path.write_bytes(bytes(path.stat().st_size if change == "overwritten" else 10))
+    os.utime(path, (1, 1))
+    with pytest.raises(anyrec.StorageError, match="changed"):
+        ds[3]
 
 
 def test_unequal_counts(tmp_path):

@@ -16,7 +16,8 @@ from anyrec.schema import Array, Shape
 from anyrec.storage.file import File
 from anyrec.threads import Pool
 
-TASK_BYTES = 4 << 20
+TASK_BYTES = 16 << 20
+STRIP_BYTES = 4 << 20
 TILE_BYTES = 96 << 20
 SLAB_BYTES = 1 << 20
 SMALL_SLAB_BYTES = 1024
@@ -96,9 +97,9 @@ class Chunks:
     def _gather(self, rows: Array, axes: Shape, box: Sequence[range], dtype: np.dtype[Any], pool: Pool) -> Array:
         out = pool.empty((len(rows), *map(len, box)), dtype)
         depth, *steps = (self.chunk[axis] for axis in axes)
-        per_task = max(1, TASK_BYTES // self._chunk_bytes)
+        per_strip = max(1, STRIP_BYTES // self._chunk_bytes)
         # Transposed one by one, MATLAB's chunks would scatter short runs over the output. Joined, they give whole rows.
-        widths = [per_task if axis == axes[-1] == 0 and depth == 1 else 1 for axis in axes[1:]]
+        widths = [per_strip if axis == axes[-1] == 0 and depth == 1 else 1 for axis in axes[1:]]
         strips = [Strip.of(edges) for edges in itertools.product(*map(_edges, box, steps, widths))]
         work = [(group, strip) for group in _groups(rows, depth) for strip in strips]
         tables = [table.transpose(axes) for table in (self.offsets, self.sizes, self.deflated)]
@@ -107,12 +108,14 @@ class Chunks:
             part = work[span.start : span.stop]
             places = tuple(np.array([(group.layer, *place) for group, strip in part for place in strip.places]).T)
             offsets, sizes, deflated = (table[places].tolist() for table in tables)
-            chunks = map(self._unpack, self.file.read_many(offsets, sizes), offsets, deflated)
-            for group, strip in part:
-                found = next(chunks) if len(strip.places) == 1 else self._joined(chunks, len(strip.places), dtype)
-                out[group.slots, *strip.target] = found.transpose(axes)[group.within, *strip.used]
+            with self.file.reading(offsets, sizes) as stored:
+                chunks = map(self._unpack, stored, offsets, deflated)
+                for group, (cells, target, used) in part:
+                    found = next(chunks) if len(cells) == 1 else self._joined(chunks, len(cells), dtype)
+                    out[group.slots, *target] = found.transpose(axes)[group.within, *used]
 
-        pool.map(run, pool.slices(len(work), per_task // len(strips[0].places)))
+        per_task = max(1, TASK_BYTES // (self._chunk_bytes * len(strips[0].places)))
+        pool.map(run, pool.slices(len(work), per_task))
         return out
 
     def _joined(self, chunks: Iterator[Array], count: int, dtype: np.dtype[Any]) -> Array:

@@ -2,7 +2,8 @@
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import xxhash
@@ -38,6 +39,15 @@ class File(ABC):
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         """Exactly the ranges asked for."""
+        self._check_ranges(offsets, sizes)
+        return self._read(offsets, sizes)
+
+    @contextmanager
+    def reading(self, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[Iterator[bytes]]:
+        """The ranges one by one. Trust them only after the block, whose end fails if the file has changed."""
+        yield iter(self.read_many(offsets, sizes))
+
+    def _check_ranges(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:
         if offsets and max(offsets) + max(sizes) > self.size:
             for offset, size in zip(offsets, sizes, strict=True):
                 if offset + size > self.size:
@@ -45,7 +55,6 @@ class File(ABC):
                         f"{self.name} is cut short: it has {self.size} bytes, but data at offset {offset} "
                         f"needs {offset + size}. Fetch it again, or save the rest with `anyrec repair`"
                     )
-        return self._read(offsets, sizes)
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         return self.read_many([offset], [self.size - offset if size is None else size])[0]

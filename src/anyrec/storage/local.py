@@ -4,8 +4,8 @@ import os
 import stat
 import weakref
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from anyrec.errors import FormatError, StorageError, accessing
 from anyrec.storage.file import File
@@ -63,10 +63,32 @@ class LocalFile(File):
             _announce(number, offsets, sizes)
             pread = os.pread if max(sizes, default=0) <= LARGEST_READ else _pread_in_parts
             parts = [pread(number, size, offset) for offset, size in zip(offsets, sizes, strict=True)]
-            status = os.fstat(number)
-        if (status.st_size, status.st_mtime_ns, sum(map(len, parts))) != (self.size, self._modified, sum(sizes)):
-            raise StorageError(f"{self.name} changed after it was opened; open it again once nothing writes to it")
+            self._check_unchanged(number, sum(map(len, parts)) == sum(sizes))
         return parts
+
+    @contextmanager
+    def reading(self, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[Iterator[bytes]]:
+        """Each is read when it is asked for, so that it is used while the processor's cache has it."""
+
+        def read(offset: int, size: int) -> bytes:
+            part = (os.pread if size <= LARGEST_READ else _pread_in_parts)(descriptor.number, size, offset)
+            if len(part) != size:
+                self._check_unchanged(descriptor.number, is_whole=False)
+            return part
+
+        self._check_ranges(offsets, sizes)
+        with accessing(self.name):
+            descriptor = self._descriptor or self._open()
+            _announce(descriptor.number, offsets, sizes)
+            try:
+                yield map(read, offsets, sizes)
+            finally:  # a change also explains what looked like damage
+                self._check_unchanged(descriptor.number, is_whole=True)
+
+    def _check_unchanged(self, number: int, is_whole: bool) -> None:
+        status = os.fstat(number)
+        if not is_whole or (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            raise StorageError(f"{self.name} changed after it was opened; open it again once nothing writes to it")
 
 
 def _announce(number: int, offsets: Sequence[int], sizes: Sequence[int]) -> None:
