@@ -94,6 +94,13 @@ def test_overwriting_on_s3_spares_other_objects(s3, bucket, tree, suffix):
     assert s3.cat(notes) == b"mine"
 
 
+def test_an_object_that_arrives_among_shards_during_the_run_is_spared(s3, bucket, tree, monkeypatch):
+    notes, put = f"{bucket}/a.rec/notes.txt", s3.put_file
+    monkeypatch.setattr(s3, "put_file", lambda local, path: (put(local, path), s3.pipe(notes, b"mine")))
+    cli("pack", tree, f"{bucket}/a.rec", "--shards", 2)
+    assert s3.cat(notes) == b"mine"
+
+
 @pytest.mark.parametrize("side", ["a.idx", "property"])
 def test_a_side_file_on_s3_is_replaced_only_on_request(s3, bucket, tree, side):
     s3.pipe(f"{bucket}/{side}", b"mine")

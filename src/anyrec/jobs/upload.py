@@ -19,6 +19,8 @@ from anyrec.writing.staging import LMDB_FILES, check_only_dataset
 
 Result = TypeVar("Result")
 
+UNSHARDED = {"", *(f"/{file}" for file in LMDB_FILES)}  # the objects that a single dataset may have at its URL
+
 
 def _objects_at(url: str) -> set[str]:
     """The object at the URL as "", and those below it as "/NAME"."""
@@ -59,10 +61,10 @@ def check_replaceable(url: str) -> None:
 def remove_replaced(url: str, shards: int | None) -> None:
     """What is left of an overwritten dataset that was cut differently, and would hide the new one or mix with it."""
     found = _objects_at(url)
+    old = _shards_among(found)
     if shards:
-        _remove(url, {name for name in found if f"-of-{shards:05d}." not in name})
-    else:
-        _remove(url, _shards_among(found))
+        old = {name for name in old if f"-of-{shards:05d}." not in name} | (found & UNSHARDED)
+    _remove(url, old)
 
 
 def upload(url: str, write: Callable[[Path], Result]) -> Result:
@@ -75,7 +77,7 @@ def upload(url: str, write: Callable[[Path], Result]) -> Result:
         main = folder / name / LMDB_DATA if (folder / name).is_dir() else folder / name
         sides = [path for path in folder.rglob("*") if path.is_file() and path != main]
         sides.sort(key=lambda path: path.suffix != SIDE_SUFFIX)  # it marks the others as ours
-        old = _objects_at(url) & {"", *(f"/{file}" for file in LMDB_FILES)}
+        old = _objects_at(url) & UNSHARDED
         if sides or old != {str(main).removeprefix(str(folder / name))}:  # old and new files must never be seen mixed
             _remove(url, old)
         for path in (*sides, main):
