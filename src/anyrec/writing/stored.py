@@ -1,7 +1,6 @@
 """A source's samples for writing them elsewhere: pictures stay encoded, and numbers keep their type."""
 
 from collections.abc import Iterator
-from itertools import repeat
 
 import numpy as np
 
@@ -21,8 +20,8 @@ def stored_window(source: Source, positions: Array, pool: Pool) -> list[Item]:
         if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype == np.int64:
             columns[name] = column.tolist()
     keys = map(source.key, positions.tolist()) if source.keyed else [None] * len(positions)
-    samples = map(dict, map(zip, repeat(list(columns)), zip(*columns.values(), strict=True)))
-    return list(map(Item, keys, samples))
+    rows = zip(keys, *columns.values(), strict=True)
+    return [Item(key, dict(zip(columns, values, strict=True))) for key, *values in rows]
 
 
 def stored_batches(source: Source, start: int) -> Iterator[list[Item]]:
