@@ -17,6 +17,7 @@ import anyrec
 from tests.helpers import (
     FIXTURES,
     FORMATS,
+    MAGIC,
     assert_same,
     cli,
     decoded,
@@ -29,7 +30,6 @@ from tests.helpers import (
     write_lmdb,
 )
 
-MAGIC_BYTES = (0xCED7230A).to_bytes(4, "little")
 every_format = pytest.mark.parametrize("suffix", FORMATS)
 
 
@@ -199,7 +199,7 @@ def test_a_refused_sample_leaves_the_writer_as_it_was(tmp_path, name, options, s
 @pytest.mark.parametrize("order", [[], ["--shuffle"]])
 def test_bad_samples_are_found_in_any_batch_and_block(tmp_path, monkeypatch, suffix, order):
     def numbered(keys):
-        return [{"data": MAGIC_BYTES * (key % 9 == 0) + b"%d" % key * key, "label": key} for key in keys]
+        return [{"data": MAGIC * (key % 9 == 0) + b"%d" % key * key, "label": key} for key in keys]
 
     first, second = range(100), [100, 99, 101, 0, *range(102, 150), 57]
     sources = [

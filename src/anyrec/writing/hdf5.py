@@ -30,7 +30,7 @@ MATLAB_CLASSES = {dtype: name for name, dtype in MATLAB_DTYPES.items()} | {
 }
 LARGEST_CHUNK = 1 << 31
 FILLED_TOGETHER = 32  # samples; their fields lie side by side, so a cut file loses few in part
-FILLED_ALONE = 256
+FILLED_ALONE = 256  # where only one field is spooled, so that no sample can be lost in part
 
 _SCALAR, _UNTIMED = h5py.h5s.create(h5py.h5s.SCALAR), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
 _UNTIMED.set_obj_track_times(False)

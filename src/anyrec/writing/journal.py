@@ -26,7 +26,7 @@ class Journal:
         self.state: dict[str, Any] = json.loads(saved[0]) if saved else {"sizes": {}}
         self._logs: dict[str, Log] = {}
         self._new_keys: set[str] = set()
-        self._last_keys: set[str] = set()  # of the block that may still be on its way
+        self._saving_keys: set[str] = set()  # of the block that may still be on its way
         self._new_skipped: list[str] = []
         self._db_lock, self.disk = threading.Lock(), Background()
         self._saved = self.disk.last
@@ -44,17 +44,18 @@ class Journal:
     def claim(self, keys: Sequence[bytes]) -> bool:
         """Takes all of the keys if they differ and are still free, and otherwise none."""
         texts, (last, last_number) = set(map(bytes.hex, keys)), self.state.get("last_keys", ("", ""))
-        numbers = sorted(sorted(texts), key=len)
+        as_texts = sorted(texts)
+        as_numbers = sorted(as_texts, key=len)
         # Keys mostly rise, as text or as numbers. Those above all before them need no look-up.
-        are_above = min(texts) > last or _as_number(numbers[0]) > _as_number(last_number)
+        are_above = as_texts[0] > last or _as_number(as_numbers[0]) > _as_number(last_number)
         if len(texts) < len(keys) or (not are_above and self._has_any(texts)):
             return False
-        self.state["last_keys"] = max(max(texts), last), max(numbers[-1], last_number, key=_as_number)
+        self.state["last_keys"] = max(as_texts[-1], last), max(as_numbers[-1], last_number, key=_as_number)
         self._new_keys |= texts
         return True
 
     def _has_any(self, texts: set[str]) -> bool:
-        if texts & self._new_keys or texts & self._last_keys:
+        if texts & self._new_keys or texts & self._saving_keys:
             return True
         with self._db_lock:
             query = "SELECT 1 FROM keys WHERE key IN (SELECT value FROM json_each(?))"
@@ -83,7 +84,7 @@ class Journal:
         keys, skipped = json.dumps(sorted(self._new_keys)), [(json.dumps(text),) for text in self._new_skipped]
         earlier, self._saved = self._saved, self.disk.run(self._save, keys, skipped, json.dumps(self.state))
         earlier.result()
-        self._last_keys, self._new_keys, self._new_skipped = self._new_keys, set(), []
+        self._saving_keys, self._new_keys, self._new_skipped = self._new_keys, set(), []
 
     def _save(self, keys: str, skipped: list[tuple[str]], state: str) -> None:
         with self._db_lock:

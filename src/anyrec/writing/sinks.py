@@ -31,7 +31,6 @@ from anyrec.writing.lmdb import open_lmdb, put_all
 
 Part = TypeVar("Part")
 Places = tuple[Sequence[int], Sequence[int]]  # offsets and sizes
-Records = list[tuple[bytes, bytes]]
 Store = Callable[[], Mapping[str, Places]]
 
 LONGEST_LMDB_KEY = 511
@@ -161,7 +160,7 @@ class LmdbSink(Sink):
     def __init__(self, path: Path, work: Path, journal: Journal) -> None:
         self._env = open_lmdb(path)
         super().__init__(path, work, journal)
-        self.pending: Records = []
+        self.pending: list[tuple[bytes, bytes]] = []
 
     def side_path(self) -> Path:
         return self.path / f"data.mdb{SIDE_SUFFIX}"

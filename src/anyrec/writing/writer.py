@@ -163,8 +163,9 @@ class Writer:
         """Quicker than `write` for each. After a DataError none is written, and `write` takes those that it can."""
         draft = self._active()
         try:
-            for item in items if self._old_count and self.about.classes else ():
-                _check_label(item.sample.get("label"), len(self.about.classes or ()))
+            if self._old_count and (classes := self.about.classes):
+                for item in items:
+                    _check_label(item.sample.get("label"), len(classes))
             draft.add(items)
         except DataError:
             raise
