@@ -1,5 +1,6 @@
 """Shards give the same dataset here, in a Slurm array and on Dask."""
 
+import fcntl
 import os
 import shutil
 import signal
@@ -25,6 +26,19 @@ def test_an_array_of_jobs_commits_when_its_last_shard_is_done(tmp_path, tree, su
     assert [job.wait() for job in list(map(subprocess.Popen, commands))] == [0, 0, 0]
     assert_same(list(anyrec.open(path)), list(anyrec.open(whole)))
     assert not list(tmp_path.glob(".*"))
+
+
+def test_the_commit_waits_for_a_shards_writer_to_leave(tmp_path, tree):
+    cli("pack", tree, path := tmp_path / "a.h5", "--shard", "0/2")
+    (piece,) = tmp_path.rglob("part-*")
+    (work := piece.with_name(f".{piece.name}.anyrec-tmp")).mkdir()
+    with (work / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        last = subprocess.Popen([sys.executable, "-m", "anyrec", "pack", tree, path, "--shard", "1/2"])
+        with pytest.raises(subprocess.TimeoutExpired):
+            last.wait(3)
+    assert last.wait() == 0
+    assert len(anyrec.open(path)) == 12 and not list(path.glob(".*"))
 
 
 def test_a_folder_that_lacks_a_shard_is_refused(tmp_path, tree):

@@ -137,6 +137,8 @@ class Transfer:
                 staging.check_free(names, overwrite=self.overwrite)
                 keep = True
                 outcomes = outcomes or cluster.run(partial(self._write_into, folder), own, scheduler)
+                for piece in pieces:  # a piece shows a moment before its writer has left the folder
+                    Staging(folder / self.place(piece)).tidy(wait=True)
                 staging.adopt(folder)
                 staging.publish(names, self.plan, mains)
             keep = False

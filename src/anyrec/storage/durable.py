@@ -37,8 +37,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def locked(path: Path, *, wait: bool) -> Iterator[None]:
     """Hold the lock file `path`, which its holder may delete. Without `wait`, a taken lock is BlockingIOError."""
     while True:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as stream:
+        with _open_lock(path) as stream:
             fcntl.flock(stream, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             held = False
             with suppress(FileNotFoundError):
@@ -49,3 +48,13 @@ def locked(path: Path, *, wait: bool) -> Iterator[None]:
                 finally:
                     fcntl.flock(stream, fcntl.LOCK_UN)  # a forked child would keep it otherwise
                 return
+
+
+def _open_lock(path: Path, tries: int = 5) -> BinaryIO:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("ab")
+    except (FileExistsError, FileNotFoundError):  # as when the last holder removes the folder at this moment
+        if tries == 1:
+            raise
+    return _open_lock(path, tries - 1)

@@ -108,10 +108,10 @@ class Staging:
             (self.folder / "done").write_text(json.dumps({"job": self.acquire()}))
             self.release(keep=True)
 
-    def tidy(self) -> None:
+    def tidy(self, *, wait: bool = False) -> None:
         """Remove what a writer left that was killed after its last rename."""
         if self.folder.exists():
-            self.acquire()
+            self.acquire(wait=wait)
             self.release()
 
     def _clear(self, *more: Path) -> None:
