@@ -4,6 +4,7 @@
 """
 
 import json
+import random
 
 import h5py
 import numpy as np
@@ -15,6 +16,7 @@ from tests.helpers import FIXTURES, FORMATS, cli, encoded, pixels, sha
 
 PINNED = FIXTURES / "pinned.json"
 WRITTEN = FIXTURES / "written" / "version_1"
+STORED = FIXTURES / "stored"
 HEIGHT, WIDTH = 30, 40
 
 
@@ -117,6 +119,12 @@ AUGMENTATIONS = {
     "crop and flip": {("image", "mask"): [ops.RandomResizedCrop(64), ops.RandomFlip()]},
     "after another field's op": {"label": lambda label, rng: label, ("image", "mask"): ops.RandomFlip()},
     "callable": {"mask": draw},
+    "RandomCrop": {("image", "mask"): ops.RandomCrop(12)},
+    "RandomCrop, padded": {("image", "mask"): ops.RandomCrop(36, pad_if_needed=True)},
+    "RandomResize": {("image", "mask"): [ops.RandomResize(20, 60), ops.CenterCrop(10)]},
+    "Pad": {("image", "mask"): [ops.Pad(3), ops.RandomCrop(20)]},
+    "vertical flip": {("image", "mask"): ops.RandomFlip(vertical=True)},
+    "Apply": {"mask": ops.Apply(lambda mask: mask * 0 + random.randrange(999) + np.random.randint(999))},
 }
 
 
@@ -175,3 +183,62 @@ def test_saved_states_resume_their_order(name):
     loader = anyrec.Loader(DATASETS[name](), 1, shuffle=True, seed=11, with_index=True)
     loader.load_state_dict(saved["state"])
     assert [rest_of(loader), rest_of(loader)] == saved["orders"]
+
+
+def stored(name, **options):
+    return anyrec.open(STORED / name, **options)
+
+
+def shuffled(ds):
+    return anyrec.Loader(ds, 2, shuffle=True, seed=11, with_index=True)
+
+
+def in_blocks(ds, window_bytes):
+    return anyrec.Loader(ds, 2, shuffle="blocks", seed=11, with_index=True, window_bytes=window_bytes)
+
+
+def in_buckets(ds):
+    return anyrec.Loader(ds, 4, sampler=samplers.Buckets(ds, "label", 4), seed=11, with_index=True)
+
+
+LOADERS = {
+    **{
+        name: lambda name=name: shuffled(stored(name))
+        for name in ("folder", "list.csv", "classes.zip", "flat.zip", "pairs.zip", "shards", "shards/0.tar")
+    },
+    "a split of a zip": lambda: shuffled(stored("splits.zip", pattern="val/{key}")),
+    "a dataset for each sample": lambda: shuffled(stored("patches.h5")),
+    "WebDataset": lambda: shuffled(fixture("containers/webdataset.tar")),
+    "the Hub": lambda: shuffled(fixture("containers/hub.parquet")),
+    "TFRecord": lambda: shuffled(fixture("containers/examples.tfrecord")),
+    "blocks of Parquet": lambda: in_blocks(stored("groups.parquet"), 9000),
+    "blocks of tars": lambda: in_blocks(stored("shards"), 3000),
+    "blocks of a zip": lambda: in_blocks(stored("classes.zip"), 3000),
+    "blocks of a folder": lambda: in_blocks(stored("folder"), 3000),
+    "Buckets": lambda: in_buckets(stored("groups.parquet")),
+}
+
+
+def described(loader):
+    """Keys show that a position still means the same sample."""
+    positions = order_of(loader)
+    keys = [str(loader.dataset.keys[position]) for position in positions]
+    return {"positions": summary(positions), "keys": keys[:20]}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_saved_states_resume_the_same_samples(name):
+    saved = pinned("loaders", name)
+    loader = LOADERS[name]()
+    loader.load_state_dict(saved["state"])
+    assert [described(loader), described(loader)] == saved["epochs"]
+
+
+@pytest.mark.parametrize("exif", [True, False])
+@pytest.mark.parametrize("suffix", [".tar", ".parquet"])
+def test_masks_and_orientation_of_written_files(suffix, exif):
+    ds = anyrec.open(WRITTEN / f"{'upright' if exif else 'as_stored'}{suffix}")
+    assert (list(ds.keys), ds.classes) == (["cat/0.png", "dog/1.png"], ["cat", "dog"])
+    assert ds[1]["image"].shape == ((6, 4, 3) if exif else (4, 6, 3))
+    assert ds.schema["regions"].mask
+    assert np.unique(ds[1]["regions"]).tolist() == [4]
