@@ -1,6 +1,7 @@
 """Folders of images and list files, opened in place."""
 
 import os
+import pickle
 import shutil
 import time
 
@@ -76,6 +77,18 @@ def test_the_decoded_cache_follows_an_image_that_is_edited_in_place(tree, settle
     time.sleep(0.02)
     (tree / "cat/1.png").write_bytes(picture_file(70))
     assert_same(anyrec.open(tree, cache=True)[1]["image"], pixels(70))
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_labels_follow_a_new_empty_class_folder(tree, cache):
+    before = anyrec.open(tree, cache=cache)
+    assert before.column("label")[-1] == 2
+    pickled = pickle.dumps(before)
+    (tree / "eel").mkdir()
+    ds = anyrec.open(tree, cache=cache)
+    assert (ds.column("label")[-1], ds[-1]["label"], len(ds.filter(label=3))) == (3, 3, 4)
+    with pytest.raises(anyrec.StorageError, match="changed"):
+        pickle.loads(pickled)
 
 
 def test_a_state_does_not_resume_on_a_changed_folder(tree):

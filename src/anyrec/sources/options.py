@@ -84,7 +84,7 @@ class WithOptions(View):
         options["index"] = bool(self._options.index)
         if isinstance(self._options.sample_axis, Mapping):
             options["sample_axis"] = dict(self._options.sample_axis)
-        return self.origin.dialect, self._decoding, options
+        return self.origin.dialect, self._decoding, options, self.info.classes  # an empty folder is a class too
 
     def _user_code(self) -> str | None:
         """Return the version of the code that is not anyrec's, if any has a part in the values."""

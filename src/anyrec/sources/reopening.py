@@ -26,7 +26,7 @@ class Reopenable(View):
         self.recipe = recipe
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reopen, (self.recipe, _stamp(self, self.recipe.options))
+        return reopen, (self.recipe, _stamp(self, self.recipe.options), self.info.classes)
 
     def samples(self, positions: Array, pool: Pool) -> list[Any]:
         return self.inner.samples(positions, pool)
@@ -35,13 +35,13 @@ class Reopenable(View):
         return self.inner.column(field, pool)
 
 
-def reopen(recipe: Recipe, stamp: str) -> Source:
+def reopen(recipe: Recipe, stamp: str, classes: list[str] | None = None) -> Source:
     """Open a pickled source, unless its files have changed since."""
     import multiprocessing  # which would slow `import anyrec`
 
     is_worker = multiprocessing.parent_process() is not None  # elsewhere, the pickle may be from another day
     source = recipe.open(same_run=is_worker)
-    if _stamp(source, recipe.options) != stamp:
+    if _stamp(source, recipe.options) != stamp or classes not in (None, source.info.classes):
         raise StorageError(f"{source.info.data_name} changed after the dataset was pickled; open it again")
     return source
 
