@@ -124,10 +124,15 @@ for _ in anyrec.Loader(anyrec.open(sys.argv[1]), 1, workers=2, transform=lambda 
     assert len(workers) == 2
 
 
-def test_a_batch_that_does_not_fit_the_shared_memory_still_arrives(numbered, monkeypatch):
-    monkeypatch.setattr("anyrec.loading.arenas.Arena.__init__.__defaults__", (1 << 16,))
-    ds = numbered(8)
-    assert_same(list(anyrec.Loader(ds, 4, ops=CROP, workers=2)), list(anyrec.Loader(ds, 4, ops=CROP)))
+def test_batches_that_grow_and_shrink_arrive_whole(numbered):
+    def transform(sample):
+        size = (1 + sample["label"] % 23) ** 4
+        return {"x": np.arange(size) + sample["label"], "text": "x" * size}
+
+    ds = numbered(46)
+    wanted = anyrec.Loader(ds, 2, transform=transform, workers=0)
+    for batch, other in zip(anyrec.Loader(ds, 2, transform=transform, workers=1), wanted, strict=True):
+        assert_same(batch, other)
 
 
 def test_bad_samples_are_skipped_in_workers(tmp_path):

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -41,6 +41,41 @@ class Abandoned(BaseException):
     """Ends a job whose pool is closing. It is no Exception, so that nothing takes it for damage or tries again."""
 
 
+class _Jobs:
+    """Tells which of the pools' threads are at work, and so may hold any library's locks. A fork holds them back."""
+
+    def __init__(self) -> None:
+        self.busy: set[int] = set()
+        self.starting = threading.Lock()  # is taken to begin a job
+        self.resuming = threading.Lock()  # is taken to go on after a wait
+
+
+jobs = _Jobs()
+os.register_at_fork(after_in_child=partial(_Jobs.__init__, jobs))
+
+
+def _run(job: Callable[[Item], Result], item: Item) -> Result:
+    with jobs.starting:
+        jobs.busy.add(threading.get_ident())
+    try:
+        return job(item)
+    finally:
+        jobs.busy.discard(threading.get_ident())
+
+
+@contextmanager
+def resting() -> Iterator[None]:
+    """Let other threads fork while this one only waits."""
+    was_busy = threading.get_ident() in jobs.busy
+    jobs.busy.discard(threading.get_ident())
+    try:
+        yield
+    finally:
+        if was_busy:
+            with jobs.resuming:
+                jobs.busy.add(threading.get_ident())
+
+
 def is_pool_thread() -> bool:
     """Tell whether this thread belongs to a `Pool`."""
     return hasattr(_this_thread, "closing")
@@ -51,7 +86,7 @@ def result_of(future: Future[Result]) -> Result:
     try:
         while not future.done():
             check_wanted()
-            with suppress(TimeoutError):
+            with resting(), suppress(TimeoutError):
                 future.exception(POLL_SECONDS)
         return future.result()
     except BaseException:
@@ -66,7 +101,8 @@ def sleep(seconds: float) -> None:
     end = time.monotonic() + seconds
     while time.monotonic() < end:
         check_wanted()
-        time.sleep(min(seconds, POLL_SECONDS))
+        with resting():
+            time.sleep(min(seconds, POLL_SECONDS))
 
 
 def check_wanted() -> None:
@@ -201,7 +237,7 @@ class Pool:
         """Run the job on all items, and return the results in order."""
         if len(items) == 1 or self.threads == 1:
             return [job(item) for item in items]
-        futures = [self._executor.submit(job, item) for item in items]
+        futures = [self._executor.submit(_run, job, item) for item in items]
         try:
             with _turn_given_up():
                 return [result_of(future) for future in futures]
@@ -217,7 +253,7 @@ class Pool:
 
     def prefetch(self, job: Callable[[Item], Result], items: Iterable[Item], depth: int = 0) -> Iterator[Result]:
         """Yield results in order, with `depth` jobs running or finished before they are asked for."""
-        futures = (self._executor.submit(job, item) for item in items)
+        futures = (self._executor.submit(_run, job, item) for item in items)
         pending: deque[Future[Result]] = deque(islice(futures, depth or 2 * self.threads))
         while pending:
             done = [result_of(pending.popleft())]

@@ -1,8 +1,9 @@
 """Defines `Loader`, which builds batches on threads or in processes, ahead of the training loop."""
 
+import logging
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from itertools import chain, count, islice, takewhile, tee
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from anyrec.loading.blocks import MAX_WINDOW_BYTES, WINDOWS_AHEAD, Blocks, Layou
 from anyrec.loading.groups import Groups, Ops
 from anyrec.loading.lineage import have_same_samples
 from anyrec.loading.ranks import WorldSize, resolve
-from anyrec.loading.schedule import BatchPlan, EpochSampler, Planner, Sampler, Schedule
+from anyrec.loading.schedule import BatchPlan, EpochSampler, Sampler, Schedule
 from anyrec.loading.skipping import Tally
 from anyrec.loading.tuples import TupleBatch
 from anyrec.loading.windows import DEFAULT_WINDOW_BYTES, Fetched, fetch_in_windows
@@ -33,6 +34,8 @@ SAMPLES_PER_TASK = 32  # at least, where they are light
 SAMPLES_PER_MESSAGE = 256  # the same for a worker process
 WORTH_A_FORK = 16_384  # samples
 LARGE_BATCH = 32 << 20  # in bytes; one fewer of these is made ahead
+
+log = logging.getLogger("anyrec")
 
 Item = TypeVar("Item")
 Results = list[BuiltBatch | Exception]
@@ -121,7 +124,6 @@ class Loader:
         self._tally = Tally(dataset.source, max_bad_share)
         self._groups = Groups(ops or {}, dataset.source)
         self._finishing = Finishing(transform, dict(pad or {}), collate)
-        self._arenas: list[Any] = []
         self.workers = self._default_workers() if workers is None else int(workers)
         self._take_over_normalising()
         if shuffle == "blocks" and sampler is None:
@@ -233,11 +235,10 @@ class Loader:
         self._check_batches()
         planner = self._schedule.begin()
         builder = self._builder()
+        plans, planned = tee(planner())
         if self.workers:
-            plans = planner()
-            results = self._from_workers(builder, planner)
+            results = self._from_workers(builder, planned)
         else:
-            plans, planned = tee(planner())
             results = self._from_threads(builder, planned)
         with closing(results):
             for number, (built, plan) in enumerate(zip(chain.from_iterable(results), plans, strict=True)):
@@ -263,34 +264,33 @@ class Loader:
                     results = _build(builder, steps, pool)
                 return self._prepared(results)
 
-            steps = self._steps(plans, pool, reader, self._window_bytes)
-            yield from self._prefetch(builders, build, self._in_tasks(steps), depth)
+            tasks = self._in_tasks(self._steps(plans, pool, reader))
+            if builder.seeds_globals:
+                yield from map(build, tasks)
+            else:
+                yield from self._prefetch(builders, build, tasks, depth)
 
-    def _from_workers(self, builder: BatchBuilder, planner: Planner) -> Generator[Results, None, None]:
+    def _from_workers(self, builder: BatchBuilder, plans: Iterator[BatchPlan]) -> Generator[Results, None, None]:
         from anyrec.loading.workers import Workers
 
-        def task(own: list[Fetched], pool: Pool, supplied: list[Fetched] | None) -> Results:
-            return _build(builder, supplied or own, pool)
-
-        def tasks(number: int) -> Iterator[Callable[[Pool, Any], Results]]:
-            own = chain.from_iterable(islice(self._in_tasks(planner()), number, None, self.workers))
-            steps: Iterator[Fetched] = ((plan, None) for plan in own)
-            if not shares_blocks:
-                steps = self._steps(own, SERIAL, Pool(1), self._window_bytes // self.workers)
-            return (partial(task, some) for some in self._in_tasks(steps))
-
-        shares_blocks = self._blocks() is not None
-        supplies: Iterator[list[Fetched]] = iter(())
-        with ExitStack() as stack:
-            pool, reader, receiver = (
-                stack.enter_context(Pool(threads)) for threads in (self.threads, WINDOWS_AHEAD, 1)
-            )
-            if shares_blocks and self._stored.cost.prefers_bulk_reads:  # or each worker would read every block
-                supplies = self._in_tasks(self._steps(planner(), pool, reader, self._window_bytes))
-            workers = stack.enter_context(Workers(self.workers, tasks, self._arenas, supplies))
-            results = workers.results()
-            while_training = receiver.prefetch(lambda _: self._prepared(next(results, [])), count(), 1)
-            yield from takewhile(bool, while_training)
+        workers = Workers(self.workers, partial(_build, builder))
+        try:
+            if not workers.start():
+                log.warning("no workers can be forked safely now, so this epoch is loaded without them")
+                yield from self._from_threads(builder, plans)
+                return
+            with Pool(self.threads) as pool, Pool(WINDOWS_AHEAD) as reader, Pool(1) as receiver:
+                steps: Iterator[Fetched] = ((plan, None) for plan in plans)
+                if self._stored.cost.prefers_bulk_reads:  # one window serves all, or each would read every chunk
+                    steps = self._steps(plans, pool, reader)
+                results = workers.results(self._in_tasks(steps))
+                while_training = receiver.prefetch(lambda _: self._prepared(next(results, [])), count(), 1)
+                try:
+                    yield from takewhile(bool, while_training)
+                finally:
+                    workers.stop()  # first, so that nothing waits for them
+        finally:
+            workers.stop()  # also if Ctrl-C came just before the call above
 
     @property
     def _is_light(self) -> bool:
@@ -304,7 +304,7 @@ class Loader:
             per_task = max(1, (SAMPLES_PER_MESSAGE if self.workers else SAMPLES_PER_TASK) // self.batch_size)
         return iter(lambda: list(islice(steps, per_task)), [])
 
-    def _steps(self, plans: Iterator[BatchPlan], pool: Pool, reader: Pool, window_bytes: int) -> Iterator[Fetched]:
+    def _steps(self, plans: Iterator[BatchPlan], pool: Pool, reader: Pool) -> Iterator[Fetched]:
         seeds_maps = self._stored.info.is_mapped and (self.workers or self._has_transforms)
         order = self._blocks()
         if order is not None:
@@ -313,7 +313,7 @@ class Loader:
             return from_windows(order, self.rank, self._schedule.seed, plans, fetch, ahead)
         if self._stored.cost.prefers_bulk_reads and not seeds_maps:
             return fetch_in_windows(
-                self._stored, plans, self.batch_size, window_bytes, pool, partial(self._prefetch, reader, depth=1)
+                self._stored, plans, self.batch_size, self._window_bytes, pool, partial(self._prefetch, reader, depth=1)
             )
         return ((plan, None) for plan in plans)
 
@@ -346,8 +346,7 @@ class Loader:
 
     def _prefetch(self, pool: Pool, job: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Iterator[Any]:
         """With threads=1 the user's functions run in the loop's own thread, so a global seed repeats their draws."""
-        is_seeded_here = self._has_transforms and not self.workers
-        if is_seeded_here or (self.threads == 1 and self._has_callables):
+        if self.threads == 1 and self._has_callables:
             return map(job, items)
         return pool.prefetch(job, items, depth)
 

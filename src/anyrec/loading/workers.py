@@ -7,29 +7,29 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import cycle
-from multiprocessing.connection import Connection, wait
-from typing import Any, Self
+from contextlib import contextmanager, suppress
+from itertools import islice
+from multiprocessing.connection import wait
+from typing import Any
 
 from anyrec.errors import WorkerError
 from anyrec.loading.arenas import Arena, ArenaPool
-from anyrec.threads import POLL_SECONDS, Pool, check_wanted
+from anyrec.storage.forks import when_at_rest
+from anyrec.threads import POLL_SECONDS, Pool, check_wanted, resting
 
 AHEAD = 2  # the results that a worker may have made or begun
 ARENAS = AHEAD + 2  # the others hold batches that the consumer has
 ORPHAN_CHECK_SECONDS = 0.2
 
-# Given a worker's number, yields its tasks. Each takes the pool to use and what was supplied for it, or None.
-# It returns a list that may end in an error.
-Task = Callable[[Pool, Any], list[Any]]
-Tasks = Callable[[int], Iterator[Task]]
+# Takes a task's steps and the pool to use. It returns a list that may end in an error.
+Job = Callable[[Any, Pool], list[Any]]
 
 
 def can_fork() -> bool:
@@ -38,54 +38,69 @@ def can_fork() -> bool:
 
 
 class Workers:
-    """Processes that live for one `with` block.
+    """The processes of one loop."""
 
-    `arenas` is kept between blocks, as used pages are quicker. `supplies` runs in this process, with an item for each
-    task in the order of the results.
-    """
-
-    def __init__(self, count: int, tasks: Tasks, arenas: list[Arena], supplies: Iterator[Any]) -> None:
-        self._supplies = supplies
-        arenas[:] = [arena for arena in arenas if arena.is_free]
-        own = [arenas.pop(0) if arenas else Arena() for _ in range(count * ARENAS)]
-        self._arenas = own, arenas
-        self._starting = (_Worker(tasks(number), own[number * ARENAS :][:ARENAS]) for number in range(count))
+    def __init__(self, count: int, job: Job) -> None:
+        self._count = count
+        self._job = job
         self._workers: list[_Worker] = []
 
-    def __enter__(self) -> Self:
-        try:
-            self._workers.extend(self._starting)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
+    def start(self) -> bool:
+        """Fork the processes, and tell whether that could be done safely."""
+        return can_fork() and when_at_rest(self._fork)
 
-    def __exit__(self, *_: object) -> None:
-        for worker in self._workers:
-            worker.stop()
-        own, kept = self._arenas
-        kept[:] = own
+    def _fork(self) -> None:
+        with _ctrl_c_put_off():
+            self._workers.extend(_Worker(self._job) for _ in range(self._count))
 
-    def results(self) -> Iterator[list[Any]]:
-        """Yield the tasks' results in order, until a worker has none left."""
-        for worker in self._workers * AHEAD:
-            worker.ask(next(self._supplies, None))
-        for worker in cycle(self._workers):
+    def stop(self) -> None:
+        """End the processes that are left, and let go of their memory."""
+        with _ctrl_c_put_off():
+            while self._workers:
+                self._workers.pop().stop()
+
+    def results(self, tasks: Iterator[Any]) -> Iterator[list[Any]]:
+        """Deal the tasks out in turn, and yield their results in order."""
+        asked: deque[_Worker] = deque()
+        for worker, task in zip(self._workers * AHEAD, tasks, strict=False):
+            worker.ask(task)
+            asked.append(worker)
+        while asked:
+            worker = asked.popleft()
             result = [worker.receive()]
-            if result[0] is None:
-                return
-            worker.ask(next(self._supplies, None))
-            yield result.pop()  # type: ignore[misc]
+            for task in islice(tasks, 1):
+                worker.ask(task)
+                asked.append(worker)
+            yield result.pop()
+
+
+@contextmanager
+def _ctrl_c_put_off() -> Iterator[None]:
+    """Let Ctrl-C take effect after the block. Masking the signal would not do, as any other thread may receive it."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught = []
+    signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(signal.SIGINT, None)
 
 
 class _Worker:
-    def __init__(self, tasks: Iterator[Task], arenas: list[Arena]) -> None:
+    def __init__(self, job: Job) -> None:
         """Start the process. Its end of the pipe is closed before the next fork, or its death would go unseen."""
-        self._arenas = arenas
+        self._arenas = [Arena() for _ in range(ARENAS)]
         self._asked: deque[int] = deque()
         self._owner = os.getpid()
-        self._connection, theirs = multiprocessing.Pipe()
-        arguments = theirs, tasks, arenas, self._owner
+        self._connection, theirs = socket.socketpair()
+        for end in (self._connection, theirs):
+            end.setblocking(True)  # whatever the default timeout is
+        arguments = theirs, job, self._arenas, self._owner
         self._process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments, daemon=True)
         with theirs:
             self._process.start()
@@ -94,30 +109,30 @@ class _Worker:
         if os.getpid() == self._owner:  # a later fork may collect this object
             self._process.kill()
             self._process.join()
+        self._connection.close()
+        for arena in self._arenas:
+            arena.close()
 
     def _free(self) -> list[int]:
-        return [at for at, arena in enumerate(self._arenas) if at not in self._asked and arena.is_free]
+        return [at for at, arena in enumerate(self._arenas) if at not in self._asked and not arena.is_lent]
 
-    def ask(self, supplied: Any) -> None:
+    def ask(self, task: Any) -> None:
         at = self._free()[0]
         self._asked.append(at)
-        size = self._arenas[at].put(supplied)  # in the pipe it could block both ends
-        with suppress(OSError):  # `receive` reports its end
-            self._connection.send((at, size))
+        with suppress(ConnectionError):  # `receive` reports its end
+            self._connection.sendall(bytes([at]))
+            self._arenas[at].send(self._connection, task)
 
-    def receive(self) -> list[Any] | None:
-        while not (ready := wait([self._connection, self._process.sentinel], POLL_SECONDS)):
-            check_wanted()
-        try:
-            if self._connection not in ready:
-                raise EOFError
-            pickled, spans = self._connection.recv()
-        except (EOFError, OSError):
-            raise self._ended() from None
+    def receive(self) -> list[Any]:
+        with resting():
+            while not (ready := wait([self._connection, self._process.sentinel], POLL_SECONDS)):
+                check_wanted()
         # A consumer that keeps many batches gets copies, so that the worker never runs out of arenas.
         copy = not self._free()
-        result: list[Any] | None = self._arenas[self._asked.popleft()].load(pickled, spans, copy=copy)
-        return result
+        if self._connection in ready:
+            with suppress(ConnectionError):
+                return list(self._arenas[self._asked.popleft()].receive(self._connection, copy=copy))
+        raise self._ended()
 
     def _ended(self) -> WorkerError:
         self._process.join(1)
@@ -131,24 +146,21 @@ class _Worker:
         )
 
 
-def _serve(connection: Connection, tasks: Iterator[Task], arenas: list[Arena], owner: int) -> None:
+def _serve(connection: socket.socket, job: Job, arenas: list[Arena], owner: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the consumer decides what Ctrl-C means
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the parent's handler may save a checkpoint
     threading.Thread(target=_end_with, args=(owner,), daemon=True).start()
     _use_one_thread()
     while True:
-        at, size = connection.recv()
-        arena = arenas[at]
-        arena.clear()
+        arena = arenas[connection.recv(1)[0]]
         try:
-            task = next(tasks, None)
-            result = task and task(ArenaPool(arena), arena.get(size))
-            if result and isinstance(result[-1], Exception):
+            result = job(arena.receive(connection, copy=True), ArenaPool(arena))
+            if isinstance(result[-1], Exception):
                 result[-1] = _fit_to_send(result[-1])
-            message = arena.dump(result)
+            arena.send(connection, result)
         except Exception as error:
-            message = arena.dump([_fit_to_send(error)])
-        connection.send(message)
+            arena.close()  # the two ends may have different memory by now
+            arena.send(connection, [_fit_to_send(error)])
 
 
 def _end_with(owner: int) -> None:

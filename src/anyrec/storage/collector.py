@@ -25,7 +25,18 @@ _pauses = _Pauses()
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Stop automatic collection until the last such block, on any thread, has ended."""
+    """Stop automatic collection, and wait for one that is running on fsspec's thread."""
+    with stopped():
+        _wait_for_running_collection()
+        yield
+
+
+@contextmanager
+def stopped() -> Iterator[None]:
+    """Stop automatic collection until the last such block, on any thread, has ended.
+
+    A process that is forked meanwhile never collects what it inherits. Finalising that is the parent's business.
+    """
     holder = object()
     try:
         with _pauses.lock:
@@ -34,7 +45,6 @@ def paused() -> Iterator[None]:
             if is_first:
                 _pauses.was_enabled = gc.isenabled()
             gc.disable()
-        _wait_for_running_collection()
         yield
     finally:
         with _pauses.lock:
@@ -61,6 +71,8 @@ def _wait_for_running_collection() -> None:
 
 def _resume_in_child() -> None:
     global _pauses
+    if _pauses.holders:
+        gc.freeze()
     if _pauses.holders and _pauses.was_enabled:
         gc.enable()
     _pauses = _Pauses()

@@ -11,12 +11,46 @@ import selectors
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from anyrec.storage import collector
+from anyrec.threads import jobs, resting, sleep
+
 MAX_WAIT = 20  # seconds
+MAX_WAIT_FOR_JOBS = 10
 
 _during_fork = threading.local()
+
+
+def when_at_rest(fork: Callable[[], None]) -> bool:
+    """Call `fork` while no pool's thread is at work, so that they hold no locks. Tell whether that moment came.
+
+    It may never come, since a user's function can wait for anything, even for the caller.
+    """
+    deadline = time.monotonic() + MAX_WAIT_FOR_JOBS
+    with collector.stopped(), resting(), jobs.starting:
+        while True:
+            with jobs.resuming:
+                if not jobs.busy and _h5py_is_free():
+                    fork()
+                    return True
+            if time.monotonic() > deadline:
+                return False
+            sleep(0.001)
+
+
+def _h5py_is_free() -> bool:
+    """h5py alone keeps its lock while a thread rests, waiting for a server."""
+    lock = _h5py_lock()
+    if lock is None:
+        return True
+    try:
+        return bool(lock.acquire(blocking=False))
+    finally:
+        if lock._is_owned():
+            lock.release()
 
 
 def _before() -> None:
