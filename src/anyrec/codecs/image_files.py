@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import simplejpeg
 
+from anyrec.codecs.frames import check_is_single, has_animation_chunk
 from anyrec.codecs.jpeg_checks import checked_jpeg
 from anyrec.codecs.jpeg_segments import BASELINE, EXTENDED, HUFFMAN_PROGRESSIVE, SCAN
 from anyrec.codecs.limits import check_pixels
@@ -136,16 +137,21 @@ def orientation(data: bytes) -> int:
     return int(stated)
 
 
-def pixels(data: bytes, *, indices: bool = False) -> Array:
-    """Return [H, W] or [H, W, C] in the file's own depth. A palette gives colours, or with `indices` their numbers."""
+def pixels(data: bytes, *, indices: bool = False, single: bool = False) -> Array:
+    """Return [H, W] or [H, W, C] in the file's own depth. A palette gives colours, or with `indices` their numbers.
+
+    `single` refuses a file of several frames, of which the first serves only as a check for damage.
+    """
     head = header(data)
     check_pixels(head.height, head.width)
     with wrap_parse_errors("the image"):
         if data.startswith(_PNG_START) and head.mode != "P":
+            if single and has_animation_chunk(data):
+                check_is_single(_pillow(data), data)
             return _png(data, head, indices)
         if file_type(data) == "jpg":
             return _jpeg(data, head)
-        return _other(data, head, indices)
+        return _other(data, head, indices, single)
 
 
 def check_is_whole(data: bytes) -> None:
@@ -192,8 +198,10 @@ def _png_decoder() -> Callable[[bytes], Array]:
     return imagecodecs.png_decode
 
 
-def _other(data: bytes, head: Header, indices: bool) -> Array:
+def _other(data: bytes, head: Header, indices: bool, single: bool = False) -> Array:
     image = _pillow(data)
+    if single:
+        check_is_single(image, data)
     if head.bits > 8 and len(image.getbands()) > 1:  # Pillow would narrow it
         return _deep_colour(data, image)
     if image.format == "PNG":

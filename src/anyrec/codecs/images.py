@@ -32,7 +32,7 @@ def pixels_of(image: Picture) -> Array:
     options = image.style
     data = image.data
     if isinstance(data, bytes):
-        found = pixels(data, indices=options.mode == "mask")
+        found = pixels(data, indices=options.mode == "mask", single=True)
         if options.exif:
             found = _turned(found, orientation(data))
     else:

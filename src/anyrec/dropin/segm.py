@@ -132,7 +132,7 @@ def _swapped_png(path: Location) -> bytes:
     try:
         if header(data).mode != "P":
             return encode(decode(Picture(data, swapped=True, style=DecodeOptions(exif=True))), "png")
-        pixels(data)  # which reports damage
+        pixels(data, single=True)  # which reports damage
     except DataError as error:
         raise with_location(error, os.fspath(path)) from None
     return _with_swapped_palette(data)
