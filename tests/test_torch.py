@@ -20,12 +20,12 @@ def test_torchs_own_loader_with_workers(numbered, start):
 
 
 def test_tensors_share_the_batchs_memory(numbered):
-    ds, made = numbered(4), []
+    ds = numbered(4)
     (batch,) = anyrec.torch.Loader(ds, 4, with_index=True)
     assert_same({name: tensor.numpy() for name, tensor in batch.items()}, ds.read(range(4)) | {"index": np.arange(4)})
-    ragged = ds.map(lambda sample: made.append(np.zeros(sample["label"] + 1)) or {"x": made[-1], "text": "a"})
+    ragged = ds.map(lambda sample: {"x": np.zeros(sample["label"] + 1), "text": "a"})
     (batch,) = anyrec.torch.Loader(ragged, 4, threads=1)
-    assert {x.data_ptr() for x in batch["x"]} <= {x.ctypes.data for x in made}
+    assert not any(x.untyped_storage().resizable() for x in batch["x"])  # torch can resize only memory of its own
     assert batch["text"] == ["a"] * 4
 
 

@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from anyrec.imaging.generators import global_generators, restorers
+from anyrec.imaging.user_functions import seeded_by
+
 _TORCH_STREAM = 0x9E3779B9
 
 
@@ -25,22 +28,20 @@ def seed_globals(draw: float) -> None:
 @contextmanager
 def globals_restored() -> Iterator[None]:
     """Leave the global generators as they were, for the training that shares this process."""
-    torch = sys.modules.get("torch")
-    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    saved = restorers(global_generators())
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        if torch is not None:
-            torch.set_rng_state(states[2])
+        for restore in saved:
+            restore()
 
 
 def call_seeded(function: Callable[[Any], Any], value: Any, draw: float, location: Callable[[], str]) -> Any:
     """Call a transform with the generators seeded."""
     seed_globals(draw)
     try:
-        return function(value)
+        with seeded_by(draw, is_alone=True):
+            return function(value)
     except Exception as error:
         name_sample(error, location())
         raise

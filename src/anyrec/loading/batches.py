@@ -9,6 +9,7 @@ import numpy as np
 
 from anyrec.errors import DataError, RefusedError, UsageError
 from anyrec.imaging.user_calls import call_seeded, seed_globals
+from anyrec.imaging.user_functions import UserFunction, seeded_by
 from anyrec.loading.collating import TupleFields, batch_of, padded, samples_of
 from anyrec.loading.groups import Groups
 from anyrec.loading.schedule import BatchPlan, Sampler
@@ -19,7 +20,7 @@ from anyrec.sources.base import Source
 from anyrec.sources.columns import picked
 from anyrec.sources.decoding import decode_batch
 from anyrec.sources.mapped import Mapped, before_maps
-from anyrec.threads import Pool
+from anyrec.threads import SERIAL, Pool
 
 TRANSFORMS = 3  # these keep their random numbers apart from others
 MAPS = 4
@@ -42,7 +43,7 @@ class Finishing(NamedTuple):
     collate: Callable[[list[Any]], Any] | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class BatchBuilder:
     """A pure function from a step's plan to its batch, which is thus the same wherever it is built."""
 
@@ -55,6 +56,13 @@ class BatchBuilder:
     with_index: bool
     marks_padding: bool
     seeds_globals: bool  # whether no other thread uses the global generators meanwhile
+
+    def __post_init__(self) -> None:
+        transform, _, collate = self.finishing
+        self._transform = transform and UserFunction(transform)
+        self._collate = collate and UserFunction(collate)
+        for function in (*self.source.info.maps, *self.groups.functions.values()):
+            function.begin()
 
     def build(self, plan: BatchPlan, pool: Pool, fetched: Columns | None = None) -> BuiltBatch:
         """Fetch the plan's samples unless they are given, decode them, and apply the ops."""
@@ -88,22 +96,29 @@ class BatchBuilder:
         if fetched is not None and stored is source:
             return fetched
 
-        def fetch(rows: Array) -> Columns:
+        def fetch(rows: Array, pool: Pool = pool) -> Columns:
             if fetched is None or not isinstance(source, Mapped):
                 return source.fetch(positions[rows], None, pool)
             own = {name: picked(column, rows) for name, column in fetched.items()}
             return source.fetch_from(own, positions[rows], pool)
 
-        if not self.seeds_globals:
+        if not self.seeds_globals and not any(function.generators for function in source.info.maps):
             return fetch(np.arange(len(positions)))
-        samples = []
-        for at, draw in enumerate(uniform(MAPS, self.seed, plan.epoch, plan.slots).tolist()):
-            found = call_seeded(fetch, np.array([at]), draw, partial(source.location, positions[at]))
-            samples.append({name: value for name, (value,) in found.items()})
-        return columns_of(samples)
+        draws = uniform(MAPS, self.seed, plan.epoch, plan.slots).tolist()
+
+        def fetch_one(at: int) -> Any:
+            if self.seeds_globals:
+                return call_seeded(fetch, np.array([at]), draws[at], partial(source.location, positions[at]))
+            with seeded_by(draws[at], is_alone=False):
+                return fetch(np.array([at]), SERIAL)
+
+        found = (SERIAL if self.seeds_globals else pool).map(fetch_one, range(len(positions)))
+        return columns_of([{name: value for name, (value,) in columns.items()} for columns in found])
 
     def _finish(self, batch: Columns, added: Columns, plan: BatchPlan, positions: Array) -> tuple[Any, TupleFields]:
-        transform, pad, collate = self.finishing
+        transform = self._transform
+        collate = self._collate
+        pad = self.finishing.pad
         fields = self.source.info.tuple_fields
         if transform or collate:
             samples = samples_of(batch, len(positions), fields)
@@ -114,9 +129,11 @@ class BatchBuilder:
                         transform, samples[at], draw, partial(self.source.location, positions[at])
                     )
             if collate:
+                draw = uniform(COLLATES, self.seed, plan.epoch, plan.slots[:1]).item()
                 if self.seeds_globals:
-                    seed_globals(uniform(COLLATES, self.seed, plan.epoch, plan.slots[:1]).item())
-                return collate(list(map(_with_added, samples, samples_of(added, len(samples), None)))), None
+                    seed_globals(draw)
+                with seeded_by(draw, is_alone=self.seeds_globals):
+                    return collate(list(map(_with_added, samples, samples_of(added, len(samples), None)))), None
             batch, fields = batch_of(samples, fields)
             for name in added.keys() & batch.keys():
                 raise UsageError(f"the loader adds a field {name!r}, which transform returns too; rename yours")

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from anyrec.imaging.roles import (
     words_of,
 )
 from anyrec.imaging.seeded import AnyOp, Plan, Rows, SeededOp
+from anyrec.imaging.user_functions import UserFunction, seeded_by
 from anyrec.loading.following import Boxes, boxes_of, probed_samples
 from anyrec.ops import Apply, Normalize, Op, Resize
 from anyrec.order import uniform
@@ -63,6 +65,11 @@ class Groups:
         self._has_geometry = any(isinstance(op, Op) for _, op in self._entries)
         self.has_transforms = any(isinstance(op, Apply) for _, op in self._entries)
         self.has_callables = not all(isinstance(op, Op | Normalize | Apply) for _, op in self._entries)
+        self.functions = {  # by the op's id
+            id(op): UserFunction(op.fn if isinstance(op, Apply) else op)
+            for _, op in self._entries
+            if not isinstance(op, Op | Normalize)
+        }
         self._boxes: dict[tuple[str, ...], Boxes] = {}
         if len(source) and not all(map(callable, (op for _, op in self._entries))):
             self._follow_boxes()
@@ -124,7 +131,9 @@ class Groups:
             plans: dict[int, Plan] | None = None
             if len(fields) > 1:
                 plans = {}  # where the first field leaves its steps for the others
-            seeded = dict.fromkeys(fields, SeededOp(op, random, plans, seeds_globals=seeds_globals))
+            seeded = dict.fromkeys(
+                fields, SeededOp(self._wrapped(op, seeds_globals), random, plans, None, seeds_globals)
+            )
             found = self._boxes.get(fields)
             if found:
                 image = seeded[found.image] = SeededOp(op, random, plans, taken={})
@@ -135,6 +144,14 @@ class Groups:
             for name in fields:
                 drawn.setdefault(name, []).append(seeded[name])
         return drawn
+
+    def _wrapped(self, op: AnyOp, is_alone: bool) -> AnyOp:
+        function = self.functions.get(id(op))
+        if function is None:
+            return op
+        if isinstance(op, Apply):
+            return Apply(function, op.pil)
+        return partial(_call_op, function, is_alone)
 
     def check(self, columns: Columns) -> None:
         """Refuse fetched columns in which the ops would leave a mask, boxes or points behind."""
@@ -233,6 +250,13 @@ class Groups:
         ops = list((self._geometry(image) or self._geometry(label)).values())
         call = f"ops={{{tuple(dict.fromkeys([*group, label]))}: {ops}}}"
         return f"the ops would part {image!r} from {label!r}. Name them in one group: {call}. {way_out}"
+
+
+def _call_op(function: UserFunction, is_alone: bool, value: Any, rng: np.random.Generator) -> Any:
+    """Seed the op's own generators by the state of `rng`, since a draw from it would shift the op's numbers."""
+    draw = rng.bit_generator.state["state"]["state"] % 2**53 / 2**53
+    with seeded_by(draw, is_alone=is_alone):
+        return function(value, rng)
 
 
 def _random(ops: dict[int, Op]) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
+from anyrec.imaging.user_functions import UserFunction
 from anyrec.metadata.manifest import Manifest
 from anyrec.schema import DecodeOptions
 from anyrec.storage.file import File
@@ -59,7 +60,7 @@ class SourceInfo:
     metadata: Sequence[str] = ()  # the records, variables or attributes that only describe the dataset
     inferred: Sequence[str] = ()  # a line for each thing that was worked out and not stated
     manifest: Manifest | None = None  # of a single file that anyrec wrote
-    is_mapped: bool = False  # whether reading runs a user's function, so that no column is cheap
+    maps: Sequence[UserFunction] = ()  # the user's functions that reading runs
     hints: DialectHints = field(default_factory=DialectHints)
     find_classes: Callable[[], list[str] | None] = _none
     find_tuple_fields: Callable[[], tuple[str, ...] | None] = _none
@@ -74,9 +75,14 @@ class SourceInfo:
             left_out=_distinct(info.left_out for info in infos),
             metadata=_distinct(info.metadata for info in infos),
             inferred=_distinct(info.inferred for info in infos),
-            is_mapped=any(info.is_mapped for info in infos),
+            maps=[function for info in infos for function in info.maps],
             hints=DialectHints(find_version=(lambda: " ".join(find() for find in finds)) if finds else None),
         )
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether reading runs a user's function, so that no column is cheap."""
+        return bool(self.maps)
 
     @property
     def classes(self) -> list[str] | None:

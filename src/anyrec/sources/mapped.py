@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyrec.errors import DataError
+from anyrec.imaging.user_functions import UserFunction
 from anyrec.lazy import cached_property
 from anyrec.schema import Array, Columns, Field, columns_of, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source, View
@@ -35,8 +36,10 @@ class Mapped(View):
     def __init__(self, inner: Source, function: Callable[[Any], Any]) -> None:
         super().__init__(inner)
         self.function = function
+        self._call = UserFunction(function)
+        maps = [*inner.info.maps, self._call]
         self.info = replace(
-            inner.info, is_mapped=True, find_classes=lambda: self._classes, find_tuple_fields=self._tuple_fields
+            inner.info, maps=maps, find_classes=lambda: self._classes, find_tuple_fields=self._tuple_fields
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,7 +49,7 @@ class Mapped(View):
         return self._applied(self.inner.samples(positions, pool), pool)
 
     def _applied(self, samples: list[Any], pool: Pool) -> list[Any]:
-        parts = pool.map(lambda span: [self.function(samples[at]) for at in span], pool.slices(len(samples)))
+        parts = pool.map(lambda span: [self._call(samples[at]) for at in span], pool.slices(len(samples)))
         return [sample for part in parts for sample in part]
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
