@@ -230,6 +230,16 @@ def test_a_reused_buffer_gives_right_rows(ds, place, options):
     assert rows(loader_for(ds, place, reusing(np.zeros(3)), **options)) == EXPECTED
 
 
+def test_two_views_may_share_a_function_that_reuses_its_buffer(ds):
+    fill = reusing(np.zeros(3))
+
+    def whole(sample):
+        return {"x": fill(sample["x"])}
+
+    joined = anyrec.concat([ds[:3].map(whole), ds[3:].map(whole)])
+    assert rows(anyrec.Loader(joined, 3, threads=3)) == EXPECTED
+
+
 def test_collate_may_reuse_its_batch(ds):
     out = np.zeros((3, 2))
 

@@ -371,7 +371,7 @@ class Normalize:
 class Apply:
     """Run any transform of one argument, by default in worker processes.
 
-    Python's, numpy's and torch's global generators are seeded before each call, so the results repeat.
+    Python's, numpy's and torch's generators, global or its own, are seeded before each call, so the results repeat.
 
     Args:
         fn: Takes an array [H, W, C] or a Pillow image, and returns an array, a tensor [C, H, W] or a Pillow image.

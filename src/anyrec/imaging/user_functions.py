@@ -74,8 +74,8 @@ class UserFunction:
         return found
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._reuses_memory or self._watched < WATCHED_CALLS:
-            with _lock_of(self):
+        if self._watched < WATCHED_CALLS or self._reuses_memory:
+            with _lock_of(self.function):  # which several views may share
                 return self._call(arguments)
         return self._call(arguments)
 
