@@ -27,7 +27,7 @@ OUTSIDE = Path(os.environ.get("ANYREC_OUTSIDE_FIXTURES", ROOT.parent / "shared" 
 FORMATS = [".lmdb", ".rec", ".h5", ".mat", ".tar", ".parquet"]
 MAGIC = struct.pack("<I", 0xCED7230A)
 
-_ODD_RECORDIO = ("empty", "scalar_label", "im2rec_shards")
+_ODD_RECORDIO = ("empty", "scalar_label", "im2rec_shards", "sparse_keys")
 _FIXTURE_FILES = [
     *FIXTURES.glob("lmdb/*/data.*"),
     *(path for path in FIXTURES.glob("recordio/*/*.rec") if path.parent.name not in _ODD_RECORDIO),

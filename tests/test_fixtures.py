@@ -68,11 +68,19 @@ def records_of(file):
     return [by_key[key] for key in file["keys"]]
 
 
+def index_for(case, file):
+    """An index that repeats a key is read as MXNet does only if it is named."""
+    keys = file["keys"] or []
+    if len(set(keys)) < len(keys):
+        return case / file["idx"]
+    return None
+
+
 @pytest.mark.parametrize("case", cases("recordio"))
 def test_raw_recordio(case):
     for file in expected(case)["files"]:
         if "split_records" not in file["rec"]:  # MXNet misreads those two; see below
-            ds = anyrec.open(case / file["rec"], dialect="raw")
+            ds = anyrec.open(case / file["rec"], dialect="raw", index=index_for(case, file))
             assert [sha(sample["data"]) for sample in ds] == [record["sha256"] for record in records_of(file)]
             assert ds.keys == (file["keys"] or list(range(file["count"])))
 
@@ -82,7 +90,9 @@ def test_recordio_with_headers(case):
     facts = expected(case)
     for file in facts["files"]:
         records = records_of(file)
-        ds, files = (anyrec.open(case / file["rec"], mode=mode) for mode in (None, "encoded"))
+        ds, files = (
+            anyrec.open(case / file["rec"], mode=mode, index=index_for(case, file)) for mode in (None, "encoded")
+        )
         if faces := facts.get("insightface"):
             records = [record for record in records if record["key"] in faces["image_keys"]]
             assert (ds.dialect, ds.keys) == ("insightface", faces["image_keys"])

@@ -158,9 +158,11 @@ FOREIGN = sorted(
     for path in (*FIXTURES.glob("lmdb/*/data.*"), *FIXTURES.glob("recordio/*/*.rec"), *FIXTURES.glob("mat/*/"))
     if path.parent.name not in ("empty", "scalar_label")
 )
+REPEATS_A_KEY = "recordio/sparse_keys/data.rec"
 DATASETS = {
     **{f"anyrec's {suffix}": lambda suffix=suffix: written(suffix) for suffix in FORMATS},
     **{name: lambda name=name: fixture(name) for name in FOREIGN},
+    REPEATS_A_KEY: lambda: anyrec.open(FIXTURES / REPEATS_A_KEY, index=(FIXTURES / REPEATS_A_KEY).with_suffix(".idx")),
     "pairs": lambda: fixture("recordio/*/*.bin"),
     "several files": lambda: anyrec.open([WRITTEN / "data.rec", WRITTEN / "data.lmdb"]),
     "fields": lambda: written(".rec", fields=["label"]),

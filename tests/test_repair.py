@@ -151,7 +151,7 @@ def test_lines_with_spoilt_offsets_still_give_their_keys(folder, kind):
     assert records(repaired(path)[0]) == original
 
 
-@pytest.mark.parametrize("case", ["insightface_classic", "insightface_builder", "magic", "sparse_keys", "unescaped"])
+@pytest.mark.parametrize("case", ["insightface_classic", "insightface_builder", "magic", "unescaped"])
 def test_a_sound_file_comes_out_as_it_went_in(folder, case):
     shutil.copytree(FIXTURES / "recordio" / case, folder, dirs_exist_ok=True)
     path = next(folder.glob("*.rec"))

@@ -14,7 +14,7 @@ from anyrec.formats.base import Format
 from anyrec.formats.choices import Choice, ChoiceError, explained
 from anyrec.formats.container import Container
 from anyrec.formats.dialect import Dialect, detect, named
-from anyrec.formats.registry import container_of, data_files, formats, naming, one_file, read_metadata
+from anyrec.formats.registry import container_of, data_files, formats, naming, one_file, read_metadata, uncompressed
 from anyrec.formats.shared.raw import Raw
 from anyrec.formats.variables import Variables
 from anyrec.formats.writable import WritableFormat
@@ -32,7 +32,6 @@ from anyrec.sources.views import Selected
 from anyrec.storage.cache_folder import cache_folder
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions
-from anyrec.storage.inflated import inflated
 from anyrec.storage.paths import Location
 from anyrec.storage.user_code import is_built_in
 
@@ -183,7 +182,7 @@ def _open_parts(locations: Sequence[Location], options: Options, dialect: str | 
         if index and len(parts) + len(files) > 1:
             raise UsageError("index= belongs to one RecordIO file, but several were named")
         if options.as_stored:  # for a copy, which may take one pass more
-            files = list(map(inflated, files))
+            files = list(map(uncompressed, files))
         opened = [_open_or_advise(container_of(file, index), options, dialect, location, files) for file in files]
         if is_listed:
             opened = _without_linked(opened)

@@ -172,7 +172,7 @@ class MXIndexedRecordIO(MXRecordIO):
         index = one_file(self.idx_path)
         # An index under another name is taken for a subset; the file's own must not stop early.
         if index.name == index_name(self._file.name):
-            self._records = RecordIO(self._file)
+            self._records = RecordIO(self._file, keys_may_repeat=True)
         else:
             self._records = RecordIO(self._file, index)
         self._has_numbers = isinstance(self._records.keys, NumberKeys)

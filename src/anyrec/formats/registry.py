@@ -13,7 +13,7 @@ from anyrec.metadata.table import SIDECAR_SUFFIX, Metadata
 from anyrec.storage import paths
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions
-from anyrec.storage.inflated import compression_of
+from anyrec.storage.inflated import compression_of, inflated
 from anyrec.storage.naming import Naming
 from anyrec.storage.paths import Found, Location
 from anyrec.writing.sink import Sink
@@ -74,15 +74,30 @@ def _has_signature(file: File) -> bool:
     return any(file_format.has_signature(start) for file_format in others)
 
 
-def format_of(file: File) -> Format[Any]:
-    """Tell a file's format from its content."""
-    start = file.peek(0, START_BYTES)
+def _recognised(file: File, start: bytes) -> Format[Any] | None:
     for file_format in formats().values():
         if file_format.has_signature(start):
             return file_format
     for file_format in sorted(formats().values(), key=lambda file_format: not file_format.naming.archives):
         if file_format.may_be(file, start):  # archives first, as one may hold a file of another format
             return file_format
+    return None
+
+
+def uncompressed(file: File) -> File:
+    """Return a compressed file's content. A file in a known format may start like one by chance, and stays as it is."""
+    start = file.peek(0, START_BYTES)
+    if compression_of(start) and not _recognised(file, start):
+        return inflated(file)
+    return file
+
+
+def format_of(file: File) -> Format[Any]:
+    """Tell a file's format from its content."""
+    start = file.peek(0, START_BYTES)
+    file_format = _recognised(file, start)
+    if file_format:
+        return file_format
     if compression_of(start):
         raise FormatError(
             f"{file.name} is compressed as a whole, so its samples cannot be read in place. "

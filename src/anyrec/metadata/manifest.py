@@ -36,6 +36,7 @@ class FieldMeta:
     swapped: bool | None = None  # whether its images hold blue where red belongs
     variable: str | None = None  # its name in an HDF5 or MATLAB file
     natural: bool | None = None  # whether a MATLAB cell holds its arrays as they are, and not as bytes
+    turned: bool | None = None  # whether `exif` turns any of its images
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
@@ -128,7 +129,7 @@ class Manifest:
         return {number: field for number, field in enumerate(self.fields) if field.held}
 
 
-_OPTIONAL = {"job", "shard", "split", "command", "skipped", "data_bytes", "swapped", "variable", "natural"}
+_OPTIONAL = {"job", "shard", "split", "command", "skipped", "data_bytes", "swapped", "variable", "natural", "turned"}
 
 
 def _without_unset(items: list[tuple[str, Any]]) -> dict[str, Any]:

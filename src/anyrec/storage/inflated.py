@@ -5,8 +5,10 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from importlib import import_module
+from typing import IO
 
 from anyrec.errors import DataError, wrap_os_errors, wrap_parse_errors
 from anyrec.storage.cache_folder import cache_folder
@@ -15,7 +17,7 @@ from anyrec.storage.file import File
 MAX_RATIO = 200
 ALWAYS_ALLOWED = 256 << 20
 STEP = 4 << 20
-_STARTS = re.compile(rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9]1AY&SY)|(?P<lzma>\xfd7zXZ\0)")
+_STARTS = re.compile(rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9]1AY&SY)|(?P<lzma>\xfd7zXZ\0)|(?P<zlib>x[\x01^\x9c\xda])")
 
 _known: weakref.WeakValueDictionary[tuple[str, str], "Inflated"] = weakref.WeakValueDictionary()
 
@@ -37,6 +39,26 @@ def inflated(file: File) -> File:
     return content
 
 
+def _parts(file: File, module: str) -> Iterator[bytes]:
+    with file.stream() as stream, wrap_parse_errors(file.name):
+        if module == "zlib":
+            yield from _zlib_parts(stream)
+            return
+        with import_module(module).open(stream) as content:
+            yield from iter(lambda: content.read(STEP), b"")
+
+
+def _zlib_parts(stream: IO[bytes]) -> Iterator[bytes]:
+    inflater = zlib.decompressobj()
+    while not inflater.eof:
+        data = inflater.unconsumed_tail or stream.read(STEP)
+        if not data:
+            raise EOFError("the compressed data has no end")
+        yield inflater.decompress(data, STEP)
+    if inflater.unused_data or stream.read(1):
+        raise ValueError("more bytes follow the compressed data")
+
+
 class Inflated(File):
     """A compressed file's content, in a nameless file on the cache's disk."""
 
@@ -51,15 +73,10 @@ class Inflated(File):
             self._copy = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
             weakref.finalize(self, self._copy.close)
             most = min(ALWAYS_ALLOWED + MAX_RATIO * file.size, shutil.disk_usage(folder).free)
-            with file.stream() as stream, import_module(module).open(stream) as content:
-                while True:
-                    with wrap_parse_errors(file.name):
-                        part = content.read(STEP)
-                    self.size += self._copy.write(part)
-                    if self.size > most:
-                        raise DataError(f"{file.name} inflates past the limit of {most:,} bytes; unpack it yourself")
-                    if not part:
-                        break
+            for part in _parts(file, module):
+                self.size += self._copy.write(part)
+                if self.size > most:
+                    raise DataError(f"{file.name} inflates past the limit of {most:,} bytes; unpack it yourself")
             self._copy.flush()
 
     def _read(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:

@@ -216,6 +216,7 @@ class FieldStats:
             decodes=kind == "picture" and self.vouched and self.pictures == self.count,
             mask=self.name in masks or "mask" in self.styles,
             held=inline,
+            turned=self.exif or None,
         )
 
 

@@ -37,8 +37,10 @@ class RecordIO(Records):
 
     format = "recordio"
 
-    def __init__(self, file: File, index: File | None = None) -> None:
+    def __init__(self, file: File, index: File | None = None, *, keys_may_repeat: bool = False) -> None:
+        """With the caller's `index` or `keys_may_repeat`, the last line with a key stands for all, as in MXNet."""
         super().__init__(file)
+        self._keys_may_repeat = keys_may_repeat or index is not None
         self.subset_is_meant = index is not None
         self.index = index or file.sidecar(index_name)
 
@@ -58,7 +60,8 @@ class RecordIO(Records):
 
     @cached_property
     def _table(self) -> dict[str, Array]:
-        return CacheEntry("index", self.files, (self.subset_is_meant, self._index_may_be_hidden)).arrays(self._build)
+        options = self.subset_is_meant, self._index_may_be_hidden, self._keys_may_repeat
+        return CacheEntry("index", self.files, options).arrays(self._build)
 
     @property
     def _index_may_be_hidden(self) -> bool:
@@ -135,7 +138,7 @@ class RecordIO(Records):
         if self.index:
             self._check_index(self.index, starts, extents)
         if not counted:
-            offsets = offsets[keys.last_rows()]  # as in MXNet, a repeated key's later offset wins
+            offsets = offsets[self._last_rows(keys)]
             extents = extents[starts.searchsorted(offsets)]
         table = {
             "offsets": offsets,
@@ -145,6 +148,18 @@ class RecordIO(Records):
         if isinstance(keys, NumberKeys):
             return table | {"keys": keys.numbers}
         return table | {"blob": keys.blob, "bounds": keys.bounds}
+
+    def _last_rows(self, keys: Keys) -> Array:
+        rows = keys.last_rows()
+        hidden = np.flatnonzero(rows != np.arange(len(rows)))
+        if len(hidden) and not self._keys_may_repeat:
+            name = self.files[-1].name
+            raise DataError(
+                f"{name} repeats keys, such as {keys[int(hidden[0])]!r}, which hides {len(hidden)} of "
+                f"its {len(rows)} records. Give each a key of its own with `anyrec index`; "
+                f"if each such line is to give its key's last record, as in MXNet, pass index={name!r}"
+            )
+        return rows
 
     def _check_index(self, index: File, starts: Array, extents: Array) -> None:
         """Raise if the index is not this file's, as far as a few reads show."""

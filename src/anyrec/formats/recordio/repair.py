@@ -226,7 +226,8 @@ def _names(
     keys: Keys, lines: Array, ids: Array | None, is_insightface: bool, report: RepairReport
 ) -> tuple[list[bytes], list[int]]:
     """Return each record's key, and the order of the new index."""
-    listed = [None if line == UNKNOWN else as_bytes(keys[line]) for line in lines.tolist()]
+    last_lines = keys.last_rows()  # a key that comes again belongs to the later record
+    listed = [None if line == UNKNOWN or last_lines[line] != line else as_bytes(keys[line]) for line in lines.tolist()]
     order = np.argsort(np.where(lines == UNKNOWN, len(keys), lines), kind="stable").tolist()
     if ids is not None:
         from_ids = [b"%d" % number for number in ids.tolist()]
@@ -243,6 +244,7 @@ def _names(
 def _with_new_keys(listed: list[bytes | None], keys: Keys, report: RepairReport) -> list[bytes]:
     """Fill the gaps with numbers that the old index never used, so that no key comes to mean another record."""
     first = max((as_number(keys[line]) or 0 for line in range(len(keys))), default=-1) + 1
+    first = max(first, len(keys))  # or the keys of an index with repeats could pass for shuffled ids
     unknown = listed.count(None)
     if unknown:
         report.notes.append(f"the keys of {unknown} records are not known; they are numbered from {first}")

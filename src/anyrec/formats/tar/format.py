@@ -48,6 +48,11 @@ class TarFormat(WritableFormat["Tar"]):
     def dialects_for(self, container: "Tar", options: Options) -> Sequence[Dialect]:
         return self.dialects()[:1]
 
+    def check_detectable(self, container: "Tar") -> None:
+        from anyrec.formats.tar.marks import refuse_lost_sidecar
+
+        refuse_lost_sidecar(container)
+
     def check(self, container: "Tar", options: Options) -> Iterator[str]:
         len(container)  # which walks every header
         return iter(())

@@ -1,7 +1,6 @@
 """Writes WebDataset's tar files."""
 
 import json
-import tarfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,8 @@ from urllib.parse import quote
 import numpy as np
 
 from anyrec.codecs.image_files import file_type
-from anyrec.formats.tar.reader import BLOCK
+from anyrec.formats.tar.index import BLOCK, END_BYTES
+from anyrec.formats.tar.marks import MARK, header_of
 from anyrec.metadata.manifest import Manifest
 from anyrec.schema import Kind
 from anyrec.writing.fields import EncodedColumn
@@ -39,7 +39,7 @@ class TarSink(SidecarSink):
             stem = _stem(key)
             for name, column in batch.columns.items():
                 kind, content = _content(name, column, at, is_inline=name in places)
-                header = _header(f"{stem}.{_suffix(name, kind)}", len(content))
+                header = header_of(f"{stem}.{_suffix(name, kind)}", len(content))
                 padding = bytes(-len(content) % BLOCK)
                 if name in places:
                     places[name][0].append(size + len(header))
@@ -54,7 +54,9 @@ class TarSink(SidecarSink):
         return store
 
     def finish(self, manifest: Manifest) -> None:
-        self._data.append(bytes(2 * BLOCK))
+        if any(field.mask or field.turned for field in manifest.fields):
+            self._data.append(header_of(MARK, 0))
+        self._data.append(bytes(END_BYTES))
         super().finish(replace(manifest, data_bytes=self._data.size))
 
 
@@ -101,9 +103,3 @@ def _listed(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuU" + "f" * (value.itemsize <= 8):
         return value.tolist()
     raise TypeError
-
-
-def _header(name: str, size: int) -> bytes:
-    member = tarfile.TarInfo(name)
-    member.size = size
-    return member.tobuf(tarfile.PAX_FORMAT)

@@ -14,7 +14,7 @@ class TfRecordFormat(Format[TfRecord]):
     """Records end to end, each with checksums of its size and of its bytes."""
 
     name = TfRecord.format
-    naming = Naming(archives=(r".*(\.(tfrecords?|tfrec|record)(\.gz)?|-\d{5}-of-\d{5})",))
+    naming = Naming(archives=(r".*(\.(tfrecords?|tfrec|record)(\.gz|\.zlib|\.zz)?|-\d{5}-of-\d{5})",))
 
     def has_signature(self, start: bytes) -> bool:
         return stated_size(start) is not None

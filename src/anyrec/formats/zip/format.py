@@ -5,19 +5,32 @@ from collections.abc import Sequence
 from anyrec.formats.base import Format
 from anyrec.formats.container import Container
 from anyrec.formats.dialect import Dialect
+from anyrec.formats.salvage import RepairRequest, Salvage, SalvagedContainer
 from anyrec.schema import Options
 from anyrec.storage.file import File
+from anyrec.storage.inflated import compression_of
 from anyrec.storage.naming import Naming
+
+END_BYTES = 22  # of the last record, without a comment
+MAX_COMMENT = 0xFFFF
 
 
 class ZipFormat(Format[Container]):
-    """Files that are stored or deflated one by one, with a list of them at the end."""
+    """Files that are stored or compressed one by one, with a list of them at the end."""
 
     name = "zip"
     naming = Naming(archives=(r".*\.zip",))
 
     def has_signature(self, start: bytes) -> bool:
         return start.startswith((b"PK\3\4", b"PK\5\6"))
+
+    def may_be(self, file: File, start: bytes) -> bool:
+        """Other bytes, such as a program that unpacks it, may precede a zip."""
+        if not start or compression_of(start):
+            return False
+        if file.name.lower().endswith(".zip"):
+            return b"PK\5\6" in file.read(max(0, file.size - END_BYTES - MAX_COMMENT))
+        return file.peek(max(0, file.size - END_BYTES), 4) == b"PK\5\6"  # elsewhere it may end a value in the file
 
     def open(self, file: File) -> Container:
         from anyrec.formats.zip.reader import Zip
@@ -32,3 +45,8 @@ class ZipFormat(Format[Container]):
 
     def dialects_for(self, container: Container, options: Options) -> Sequence[Dialect]:
         return self.dialects()[:1]
+
+    def salvage(self, file: File, request: RepairRequest) -> Salvage:
+        from anyrec.formats.zip.reader import Zip
+
+        return SalvagedContainer(Zip(file, request.report.lost))

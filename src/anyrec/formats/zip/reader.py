@@ -1,9 +1,12 @@
 """A zip file as a table of its members, which are read without `zipfile`'s lock."""
 
+import posixpath
 import stat
 import struct
 import zipfile
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
 
 import deflate
 import numpy as np
@@ -12,55 +15,103 @@ from anyrec.codecs.limits import MAX_INFLATED
 from anyrec.errors import DataError, FormatError, with_location, wrap_parse_errors
 from anyrec.formats.members import Members, is_clutter
 from anyrec.formats.templates import names_of
+from anyrec.formats.zip.names import paths_of, stored_name
 from anyrec.keys import ByteKeys
 from anyrec.schema import Array
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File
 
-ENCRYPTED = 1  # flags
-UTF8 = 1 << 11
+ENCRYPTED = 1  # a flag
+SIGNATURE = b"PK\3\4"
+MAX_COUNT = 0xFFFF
+HEADERS_AT_ONCE = 4096
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MAX_LOCAL_HEADER = _LOCAL_HEADER.size + 2 * 0xFFFF
+_OTHER_METHODS = {1: "Shrink", 6: "Implode", 9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
+
+Listed = tuple[str, zipfile.ZipInfo]
 
 
 class Zip(Members):
-    """A zip file's regular files. Each is checked against its CRC as it is read."""
+    """The files that unpacking a zip leaves, each checked as it is read. With `lost`, a false list is noted there."""
 
     format = "zip"
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, lost: list[str] | None = None) -> None:
         super().__init__(file)
         if file.name.lower().endswith((".npz", ".pt", ".pth", ".ckpt")):
             raise FormatError(f"{file.name} is numpy's or torch's own file, and no archive of samples")
-        table = CacheEntry("members", [file]).arrays(self._list)
+        self._lost = lost
+        if lost is None:
+            table = CacheEntry("members", [file]).arrays(self._list)
+        else:
+            table = self._list()
         self.keys = ByteKeys(table["blob"], table["bounds"])
         self.links = table["links"].tolist()
         self._entries = table["entries"]
 
+    def is_worth_caching(self) -> bool:
+        return self._lost is None and super().is_worth_caching()
+
     def _list(self) -> dict[str, Array]:
         with wrap_parse_errors(self.file.name), self.file.stream() as stream, zipfile.ZipFile(stream) as archive:
-            infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
-            ends = [*(info.header_offset for info in infos[1:]), archive.start_dir]
-            if infos and infos[0].header_offset:  # as when it is cut behind a zip file that it holds
+            infos = archive.infolist()
+            starts = sorted([*(info.header_offset for info in infos), archive.start_dir])
+            if starts[0] < 0 or starts[-1] > archive.start_dir:
+                raise ValueError("its list leads outside its data")
+            if SIGNATURE in self.file.peek(0, min(8, starts[0])):  # as when it is cut behind a zip that it holds
                 raise ValueError("its list is not that of the whole file")
+            # `zipfile` reads the count, but neither checks nor gives it.
+            count = zipfile._EndRecData(stream)[zipfile._ECD_ENTRIES_TOTAL]  # type: ignore[attr-defined]
+        # Without Zip64, writers let a large count wrap around, or stop at the largest.
+        if count not in (len(infos), len(infos) & MAX_COUNT, min(len(infos), MAX_COUNT)):
+            self._report(f"it counts {count} members, but lists {len(infos)}")
+        ends = dict(pairwise(starts))
+        listed = list(zip(paths_of(infos, self.file.name), infos, strict=True))
+        misnamed = set(self._misnamed(listed))
+        listed = [(path, info) for path, info in listed if info not in misnamed]
+        # The later of two members with one name stands at the place of the earlier.
+        latest = dict(sorted(listed, key=lambda member: member[1].header_offset)) | dict(listed)
         paths, links, entries = [], [], []
-        for info, end in zip(infos, ends, strict=False):
-            path = _path_of(info)
-            if path.endswith("/") or is_clutter(path):
+        for path, info in latest.items():
+            if _is_no_file(path):
                 continue
             if stat.S_ISLNK(info.external_attr >> 16):
                 links.append(path)
                 continue
-            if info.flag_bits & ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise FormatError(f"{self.file.name}: {path} is encrypted, or neither stored nor deflated; unpack it")
-            span = min(end - info.header_offset, info.compress_size + _MAX_LOCAL_HEADER)
-            if not 0 < span < self.file.size or max(info.compress_size, info.file_size) >= 2**63:
+            if info.flag_bits & ENCRYPTED:
+                raise FormatError(f"{self.file.name}: {path} is encrypted; unpack it")
+            start = info.header_offset
+            span = min(ends.get(start, start) - start, info.compress_size + _MAX_LOCAL_HEADER)
+            if span <= 0 or max(info.compress_size, info.file_size) >= 2**63:
                 raise DataError(f"{self.file.name} is damaged: {path} overlaps another member, or lies outside")
             paths.append(path)
-            entries.append((info.header_offset, span, info.compress_size, info.file_size, info.CRC, info.compress_type))
+            name_crc = deflate.crc32(stored_name(info))
+            entries.append((start, span, info.compress_size, info.file_size, info.CRC, info.compress_type, name_crc))
         keys = names_of(paths)
-        table = np.array(entries, np.int64).reshape(-1, 6)
+        table = np.array(entries, np.int64).reshape(-1, 7)
         return {"blob": keys.blob, "bounds": keys.bounds, "entries": table, "links": np.array(links, str)}
+
+    def _report(self, problem: str) -> None:
+        problem = f"{self.file.name} is damaged: {problem}"
+        if self._lost is None:
+            raise DataError(f"{problem}. Fetch it again, or save the rest with `anyrec repair`")
+        self._lost.append(problem)
+
+    def _misnamed(self, listed: list[Listed]) -> Iterator[zipfile.ZipInfo]:
+        """Yield the members whose own header has another name. One without a header fails when it is read."""
+        if self.file.remote:
+            listed = _affecting_others(listed)
+        for first in range(0, len(listed), HEADERS_AT_ONCE):
+            part = listed[first : first + HEADERS_AT_ONCE]
+            names = [stored_name(info) for _, info in part]
+            offsets = [info.header_offset for _, info in part]
+            heads = self.file.read_many(offsets, [_LOCAL_HEADER.size + len(name) for name in names])
+            for (path, info), name, head in zip(part, names, heads, strict=True):
+                signature, name_size, _ = _LOCAL_HEADER.unpack_from(head)
+                if signature == SIGNATURE and (name_size != len(name) or not head.endswith(name)):
+                    self._report(f"it lists {path}, whose own header has another name")
+                    yield info
 
     def read(self, rows: Array) -> list[bytes]:
         offsets, spans, *entries = self._entries[rows].T.tolist()
@@ -74,22 +125,55 @@ class Zip(Members):
         return files
 
 
-def _path_of(info: zipfile.ZipInfo) -> str:
-    path = info.filename
-    if not info.flag_bits & UTF8:
-        with suppress(UnicodeError):  # most tools write UTF-8 without saying so
-            path = path.encode("cp437").decode()
-    return path.replace("\\", "/").removeprefix("./")
+def _is_no_file(path: str) -> bool:
+    return path.endswith("/") or is_clutter(path)
 
 
-def _content(stored: bytes, compressed_size: int, size: int, checksum: int, method: int) -> bytes:
+def _affecting_others(listed: list[Listed]) -> list[Listed]:
+    """Return the members whose name, if it is false, hides a file or makes a class. The others can wait for their read.
+
+    Asking a server for every header would fetch the whole file.
+    """
+    paths = Counter(path for path, _ in listed)
+    folders = Counter(map(posixpath.dirname, paths))
+    return [
+        (path, info)
+        for path, info in listed
+        if info.file_size and (_is_no_file(path) or paths[path] > 1 or folders[posixpath.dirname(path)] == 1)
+    ]
+
+
+def _content(stored: bytes, compressed_size: int, size: int, checksum: int, method: int, name_crc: int) -> bytes:
     signature, name_size, extra_size = _LOCAL_HEADER.unpack_from(stored)
-    start = _LOCAL_HEADER.size + name_size + extra_size
+    name_end = _LOCAL_HEADER.size + name_size
+    if signature != SIGNATURE or deflate.crc32(stored[_LOCAL_HEADER.size : name_end]) != name_crc:
+        raise DataError("its own header does not fit the zip's list. `anyrec verify` lists all bad samples")
+    start = name_end + extra_size
     data = stored[start : start + compressed_size]
-    if method == zipfile.ZIP_DEFLATED:
-        if size > MAX_INFLATED:
-            raise DataError(f"it inflates past the limit of {MAX_INFLATED >> 20} MiB")
-        data = bytes(deflate.deflate_decompress(data, size)) if size else b""
-    if signature != b"PK\3\4" or len(data) != size or deflate.crc32(data) != checksum:
+    if method != zipfile.ZIP_STORED:
+        data = _inflated(data, size, method)
+    if len(data) != size or deflate.crc32(data) != checksum:
         raise DataError("it fails its checksum. `anyrec verify` lists all bad samples")
     return data
+
+
+def _inflated(data: bytes, size: int, method: int) -> bytes:
+    """Inflate no more than the stated size, which `zipfile` does not promise for bzip2 and LZMA."""
+    if size > MAX_INFLATED:
+        raise DataError(f"it inflates past the limit of {MAX_INFLATED >> 20} MiB")
+    if not size:
+        return b""
+    if method == zipfile.ZIP_DEFLATED:
+        return bytes(deflate.deflate_decompress(data, size))
+    if method == zipfile.ZIP_BZIP2:
+        import bz2
+
+        return bz2.BZ2Decompressor().decompress(data, size)
+    if method == zipfile.ZIP_LZMA:
+        import lzma
+
+        # The header of an .lzma file: the coder's settings, a dictionary no larger than needed, and an unknown size.
+        head = data[4:5] + struct.pack("<Iq", size, -1)
+        return lzma.LZMADecompressor(lzma.FORMAT_ALONE).decompress(head + data[9:], size)
+    name = _OTHER_METHODS.get(method, "an unknown method")
+    raise DataError(f"it is compressed with {name} (method {method}), which anyrec does not read; unpack the zip")
