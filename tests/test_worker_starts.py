@@ -148,6 +148,18 @@ def test_workers_start_while_another_loader_waits_for_a_server(labels, numbered,
         batches.close()
 
 
+@pytest.mark.slow
+def test_a_loop_runs_while_another_waits_for_a_server_inside_h5py(labels, tmp_path, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr("anyrec.storage.forks.MAX_WAIT_FOR_JOBS", 0.2)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.arange(800).reshape(40, 20), chunks=(1, 20), shuffle=True)
+    with http_server(tmp_path) as web:
+        batches = stalled_loop(f"{web.url}/a.h5", web)
+        assert makers(labels)
+        batches.close()
+
+
 def test_workers_start_while_another_loader_waits_for_its_own(labels):
     for _ in anyrec.Loader(labels, 1, workers=1, transform=lambda sample: time.sleep(99 * sample["label"]) or sample):
         assert os.getpid() not in makers(labels)

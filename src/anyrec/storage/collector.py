@@ -1,4 +1,4 @@
-"""Keeps the garbage collector off fsspec's thread while a library reads a remote stream.
+"""Keeps the garbage collector off fsspec's thread while a library reads a remote stream, and out of a fork.
 
 h5py holds its lock while it waits for that thread. If the collector ran there and found any h5py object, it would
 wait for the lock in turn. So automatic collection stops while a stream is open, and the readers collect instead.
