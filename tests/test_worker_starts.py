@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+import tracemalloc
 from itertools import count
 from pathlib import Path
 
@@ -298,3 +299,20 @@ def test_workers_together_read_shared_chunks_once(chunked, name, shuffle, is_map
         server.ranges.clear()
         assert all((batch["x"] == values[batch["index"]]).all() for batch in loader)
     assert sum(end - start for _, start, end in server.ranges) < 1.6 * (folder / name).stat().st_size
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "blocks"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_windows_over_many_shards_keep_to_the_budget(tmp_path, shuffle, workers):
+    for number in range(16):
+        with h5py.File(tmp_path / f"part-{number}.h5", "w") as file:
+            file.create_dataset("x", data=np.ones((130 + number, 4096), "f4"), chunks=(50, 4096), compression="gzip")
+    budget = 8 << 20
+    loader = anyrec.Loader(anyrec.open(tmp_path), 8, shuffle=shuffle, workers=workers, window_bytes=budget)
+    tracemalloc.start()
+    try:
+        held = [tracemalloc.get_traced_memory()[0] for _ in loader]
+    finally:
+        tracemalloc.stop()
+    assert np.median(held) < 1.5 * budget
+    assert held[-1] < 1.5 * budget

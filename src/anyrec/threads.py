@@ -233,6 +233,12 @@ class Pool:
         weakref.finalize(lease, _give_back, weakref.ref(spare), block).atexit = False
         return lease.reshape(shape)
 
+    def without_reuse(self) -> "Pool":
+        """Return a pool of the same threads, which keeps no memory once it is dropped."""
+        other = Pool(self.threads)
+        other._executor = self._executor
+        return other
+
     def map(self, job: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Run the job on all items, and return the results in order."""
         if len(items) == 1 or self.threads == 1:

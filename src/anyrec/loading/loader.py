@@ -305,6 +305,7 @@ class Loader:
         return iter(lambda: list(islice(steps, per_task)), [])
 
     def _steps(self, plans: Iterator[BatchPlan], pool: Pool, reader: Pool) -> Iterator[Fetched]:
+        pool = pool.without_reuse()  # spare windows would lie outside the budget
         seeds_maps = self._stored.info.is_mapped and (self.workers or self._has_transforms)
         order = self._blocks()
         if order is not None:
