@@ -34,7 +34,7 @@ class FormatError(DataError):
 
 
 class RefusedError(DataError):
-    """Reading the value would run code that the caller has not allowed."""
+    """Reading the value needs the caller's word: to run its code, or on how it is meant."""
 
 
 class StorageError(Error, OSError):

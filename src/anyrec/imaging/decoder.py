@@ -77,6 +77,8 @@ class ColumnDecoder:
         value = self.values[at]
         if not self.ops or value is Absent.FIELD:
             return self._pixels(at, value)
+        if value is None and needs_picture(self.field, self.ops[0].op):
+            raise null_picture(self.name, self.location(at))
         is_mask = False
         for seeded in self.ops:
             op = seeded.op
@@ -206,6 +208,16 @@ def decoded_apart(values: Column, location: Callable[[int], str], pool: Pool) ->
         return list(map(decode_at, range(len(values))))
     parts = pool.map(lambda span: list(map(decode_at, span)), pool.slices(len(values)))
     return [value for part in parts for value in part]
+
+
+def needs_picture(field: Field | None, first_op: object) -> bool:
+    """Tell whether a field's ops cannot take a null. Only a function fn(value, rng) is given one."""
+    return field is not None and field.kind == "picture" and isinstance(first_op, Op | Normalize | Apply)
+
+
+def null_picture(name: str, location: str) -> DataError:
+    """Return the error for a null that is given to ops."""
+    return DataError(f"{location}: {name!r} is null, but its ops need an image; on_error='skip' replaces such samples")
 
 
 def located(error: DataError, location: str) -> DataError:

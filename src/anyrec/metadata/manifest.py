@@ -87,6 +87,7 @@ class Manifest:
     command: str | None = None  # a digest by which a conversion in place knows its own result
     skipped: int | None = None
     data_bytes: int | None = None  # the size of the data file, where a sidecar holds the manifest
+    features: Mapping[str, Any] | None = None  # the Hub's descriptions of fields of sounds, videos and other files
 
     @classmethod
     def parse(cls, text: bytes, file_name: str) -> Self:
@@ -129,7 +130,19 @@ class Manifest:
         return {number: field for number, field in enumerate(self.fields) if field.held}
 
 
-_OPTIONAL = {"job", "shard", "split", "command", "skipped", "data_bytes", "swapped", "variable", "natural", "turned"}
+_OPTIONAL = {
+    "job",
+    "shard",
+    "split",
+    "command",
+    "skipped",
+    "data_bytes",
+    "features",
+    "swapped",
+    "variable",
+    "natural",
+    "turned",
+}
 
 
 def _without_unset(items: list[tuple[str, Any]]) -> dict[str, Any]:

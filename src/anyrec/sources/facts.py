@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from anyrec.imaging.user_functions import UserFunction
 from anyrec.metadata.manifest import Manifest
@@ -59,6 +59,7 @@ class SourceInfo:
     left_out: Sequence[str] = ()  # data that is no part of the samples, which `convert` does not drop unasked
     metadata: Sequence[str] = ()  # the records, variables or attributes that only describe the dataset
     inferred: Sequence[str] = ()  # a line for each thing that was worked out and not stated
+    features: Mapping[str, Any] = field(default_factory=dict)  # the Hub's, of fields of sounds, videos and other files
     manifest: Manifest | None = None  # of a single file that anyrec wrote
     maps: Sequence[UserFunction] = ()  # the user's functions that reading runs
     hints: DialectHints = field(default_factory=DialectHints)
@@ -76,6 +77,7 @@ class SourceInfo:
             metadata=_distinct(info.metadata for info in infos),
             inferred=_distinct(info.inferred for info in infos),
             maps=[function for info in infos for function in info.maps],
+            features={name: feature for info in reversed(infos) for name, feature in info.features.items()},
             hints=DialectHints(find_version=(lambda: " ".join(find() for find in finds)) if finds else None),
         )
 

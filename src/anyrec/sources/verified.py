@@ -54,7 +54,11 @@ class VerifiedSource(Source):
             sidecars=sidecars,
         )
         self.info = SourceInfo(
-            keyed=manifest.keyed, manifest=manifest, hints=hints, find_classes=lambda: manifest.classes
+            keyed=manifest.keyed,
+            features=manifest.features or {},
+            manifest=manifest,
+            hints=hints,
+            find_classes=lambda: manifest.classes,
         )
 
     def __len__(self) -> int:

@@ -44,6 +44,12 @@ class Zipped(View):
         self.info = replace(
             SourceInfo.of_all([source.info for source in self._sources]),
             keyed=self.inner.info.keyed,
+            features={
+                names[old]: feature
+                for source, names in self._pairs()
+                for old, feature in source.info.features.items()
+                if old in names
+            },
             find_classes=self._classes,
         )
 

@@ -27,7 +27,7 @@ def require_some(name: str, report: RepairReport) -> None:
 def save_readable(source: Source, request: RepairRequest, overwrite: bool) -> None:
     """Save each sample that can be read. One without a key gets its old position as one."""
     samples = DatasetInput(source)
-    info = DatasetInfo(samples.classes, samples.masks, samples.kinds)
+    info = DatasetInfo(samples.classes, samples.masks, samples.kinds, features=samples.features)
     with BatchWriter(request.target, info, overwrite=overwrite) as writer:
         failure = _write_readable(source, samples, writer, request.report)
         if failure and not writer.done:
@@ -84,6 +84,7 @@ def _info_of(manifest: Manifest) -> DatasetInfo:
         masks=tuple(field.name for field in manifest.fields if field.mask),
         kinds={field.name: field.kind for field in manifest.fields},
         field_overrides=overrides,
+        features=manifest.features or {},
         copied=manifest.count,
     )
 

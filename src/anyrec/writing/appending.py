@@ -54,6 +54,7 @@ def joined_info(old: Source, path: Path, new: DatasetInfo) -> DatasetInfo:
         classes=max(new_classes, old_classes, key=len) or None,
         masks=new.masks + old_masks,
         kinds=stored_kinds(old),
+        features={**new.features, **old.info.features},
         copied=len(old),
     )
 

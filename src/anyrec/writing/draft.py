@@ -50,6 +50,7 @@ class DatasetInfo:
     kinds: Mapping[str, Kind] = field(default_factory=dict)  # for fields whose first value does not show their kind
     manifest: Manifest = field(default_factory=Manifest)  # with the entries that describe the job
     field_overrides: Mapping[str, Any] = field(default_factory=dict)  # for each field's entry in the manifest
+    features: Mapping[str, Any] = field(default_factory=dict)  # as the manifest has them
     copied: int = 0  # how many of the first samples bring their numbers from an old index, where they may repeat
 
 
@@ -263,5 +264,6 @@ class Draft:
             main=next(iter(self._inline), None),
             blocks=tuple(map(Block._make, self._state["blocks"])),
             classes=info.classes,
+            features=info.features or None,
             skipped=self.skipped or None,
         )

@@ -11,14 +11,17 @@ import numpy as np
 import pyarrow as pa
 
 from anyrec.codecs.encodings import IMAGE, Encoding, infer_encoding
-from anyrec.errors import DataError, wrap_parse_errors
+from anyrec.codecs.image_files import file_type, orientation
+from anyrec.errors import DataError, FormatError, RefusedError, wrap_parse_errors
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.members import MODE_PROBES, are_masks, usual_mode
+from anyrec.formats.parquet.footer import reading
 from anyrec.formats.parquet.partitions import partition_of
-from anyrec.formats.parquet.reader import Convert, Parquet
+from anyrec.formats.parquet.reader import Convert, Parquet, rows_of
 from anyrec.keys import ByteKeys, as_bytes, byte_keys
 from anyrec.lazy import cached_property
 from anyrec.metadata.manifest import Manifest
+from anyrec.metadata.table import SIDECAR_SUFFIX
 from anyrec.schema import Array, Column, Columns, DecodeOptions, Field, Key, Options, Picture, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.facts import DialectHints, ReadCost, SourceInfo
@@ -26,6 +29,7 @@ from anyrec.threads import SERIAL, Pool
 
 KEY_COLUMN = "__key__"  # as the Hub names it in what it makes of WebDataset's shards
 HUB_METADATA = b"huggingface"
+OWN_METADATA = b"anyrec"  # how the images are read, for when the sidecar is missing
 OVERHEAD_BYTES = 64
 
 
@@ -39,37 +43,95 @@ class ColumnsDialect(Dialect):
 
     def open(self, container: Parquet, options: Options) -> Source:
         with wrap_parse_errors(container.file.name):
-            stated = (container.schema.metadata or {}).get(HUB_METADATA, b"{}")
-            features = dict(json.loads(stated).get("info", {}).get("features") or {})
-            kinds = {name: feature.get("_type") for name, feature in features.items() if isinstance(feature, dict)}
-            named = {name: list(map(str, features[name]["names"])) for name in kinds if kinds[name] == "ClassLabel"}
+            features = _features_of(container)
+            kinds = {name: feature.get("_type") for name, feature in features.items()}
+            labels = [name for name in kinds if kinds[name] == "ClassLabel" and features[name].get("names")]
+            named = {name: list(map(str, features[name]["names"])) for name in labels}
             types = {field.name: field.type for field in container.schema if field.name != KEY_COLUMN}
+            settings = _settings_of(container)
         if len(types) + (KEY_COLUMN in container.schema.names) < len(container.schema):
-            raise DataError(f"{container.file.name} has two columns of one name")
+            raise DataError(f"{container.file.name} has two columns of one name; write it anew with one renamed")
         schema = {name: _field_of(kind) for name, kind in types.items()}
         converters: dict[str, Convert] = dict.fromkeys(types, values_of)
         decoding = {}
         masks = []
         wanted = [name for name in types if name in (options.fields or types)]
+        structs = [name for name in wanted if is_file_struct(types[name])]
+        media = {name: features[name] for name in structs if kinds.get(name) not in (None, "Image")}
+        unsettled = _unsettled_images(container)
         for name in wanted:
-            if _may_hold_files(types[name]):
+            if not _may_hold_files(types[name]) or name in media:
+                continue
+            if name in settings:
+                decoding[name], is_mask = settings[name]
+            else:
                 files = _files_in_group(container, name, 0)
-                if kinds.get(name) == "Image" or infer_encoding(files) == Encoding(IMAGE):
-                    schema[name] = Field("picture")
-                    converters[name] = _pictures
-                    decoding[name] = DecodeOptions(_mode_of(container, name, files), exif=True)
-                    if are_masks(name, files):
-                        masks.append(name)
+                if kinds.get(name) != "Image" and infer_encoding(files) != Encoding(IMAGE):
+                    continue
+                decoding[name] = DecodeOptions(_mode_of(container, name, files), exif=True)
+                is_mask = are_masks(name, files)
+            schema[name] = Field("picture")
+            converters[name] = _pictures
+            if name in unsettled and options.exif is None:
+                converters[name] = _upright_pictures
+            if is_mask:
+                masks.append(name)
         named = {name: named[name] for name in wanted if name in named}
         label = "label" if "label" in wanted or len(named) != 1 else next(iter(named))
         source = _ColumnSource(container, schema, converters, partition_of(container.file.name, types))
         source.info = SourceInfo(
             keyed=KEY_COLUMN in container.schema.names,
             left_out=[f"the class names of {name}" for name in named if name != label],
+            features=media,
             hints=DialectHints(decoding, masks),
             find_classes=lambda: named.get(label),
         )
         return source
+
+
+def _features_of(container: Parquet) -> dict[str, dict[str, Any]]:
+    """Return what the Hub's metadata says of each column."""
+    stated = json.loads((container.schema.metadata or {}).get(HUB_METADATA, b"{}"))
+    features = (stated.get("info") or {}).get("features") or {}
+    return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
+
+
+def _settings_of(container: Parquet) -> dict[str, tuple[DecodeOptions, bool]]:
+    """Return how each field of images that anyrec wrote is decoded, and whether it is a mask."""
+    stated = json.loads((container.schema.metadata or {}).get(OWN_METADATA, b"{}"))
+    return {name: (DecodeOptions(entry["mode"], entry["exif"]), entry["mask"]) for name, entry in stated.items()}
+
+
+def _unsettled_images(container: Parquet) -> list[str]:
+    """Name the image columns of a file by anyrec 0.2, whose masks and EXIF setting were in its sidecar alone.
+
+    Unlike `datasets`, that declared only images and classes, and wrote neither dictionaries nor statistics.
+    """
+    if list(container.schema.metadata or {}) != [HUB_METADATA] or not len(container):
+        return []
+    with reading(container.file.name):
+        kinds = {name: feature.get("_type") for name, feature in _features_of(container).items()}
+        images = [name for name in container.schema.names if kinds.get(name) == "Image"]
+        if not images or not set(kinds.values()) <= {"Image", "ClassLabel"}:
+            return []
+        chunks = container.footer.chunks(0, container.leaves(images))
+        if any(chunk.has_dictionary_page or chunk.is_stats_set for chunk in chunks):
+            return []
+    return images
+
+
+def check_knows_masks(container: Parquet, options: Options) -> None:
+    """Refuse a file whose lost sidecar may have named masks that would now be read as images."""
+    for name in _unsettled_images(container):
+        if options.masks or name in ("image", "mask") or name not in (options.fields or [name]):
+            continue
+        files = _files_in_group(container, name, 0)
+        if not are_masks(name, files) and set(map(file_type, files)) != {"jpg"}:
+            raise FormatError(
+                f"{container.file.name} lacks its {SIDECAR_SUFFIX} file, which alone tells whether {name!r} holds "
+                f"masks. Put that back beside it, or name all masks, as in masks=[{name!r}] (--masks {name}). "
+                "If there are none, pass dialect='columns' (--dialect columns)"
+            )
 
 
 def written_fields(container: Parquet, manifest: Manifest) -> Source:
@@ -144,11 +206,19 @@ def _is_list(kind: Any) -> bool:
 
 
 def _is_binary(kind: Any) -> bool:
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+    return str(kind) in ("binary", "large_binary", "binary_view")  # older pyarrows have no test for the last
 
 
 def _may_hold_files(kind: Any) -> bool:
-    return _is_binary(kind) or (pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"})
+    if is_file_struct(kind):
+        kind = kind.field("bytes").type
+        return _is_binary(kind) or pa.types.is_null(kind)
+    return _is_binary(kind)
+
+
+def is_file_struct(kind: Any) -> bool:
+    """Tell whether a type is the struct in which the Hub keeps images, sounds and other files."""
+    return pa.types.is_struct(kind) and sorted(field.name for field in kind) == ["bytes", "path"]
 
 
 def _field_of(kind: Any) -> Field:
@@ -157,7 +227,7 @@ def _field_of(kind: Any) -> Field:
         return _field_of(kind.value_type)
     if _is_number(kind):
         return Field("number", pa.nulls(0, kind).to_numpy(zero_copy_only=False).dtype.name)
-    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+    if str(kind) in ("string", "large_string", "string_view"):
         return Field("text")
     if _is_binary(kind):
         return Field("bytes")
@@ -178,8 +248,9 @@ def values_of(column: Any) -> Column:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if column.null_count:
-        present = iter(values_of(column.drop_null()))
-        return [next(present) if is_valid else None for is_valid in column.is_valid().to_pylist()]
+        valid = column.is_valid().to_pylist()
+        present = iter(values_of(rows_of(column, np.flatnonzero(valid))))
+        return [next(present) if is_valid else None for is_valid in valid]
     if _is_number(column.type):
         numbers: Array = column.to_numpy(zero_copy_only=False, writable=True)
         return numbers
@@ -218,6 +289,17 @@ def _pictures(column: Any) -> list[Any]:
     if files.count(None) > column.null_count:
         raise DataError("an image is only a path, and anyrec reads no other files for it; embed the images' bytes")
     return [None if file is None else Picture(file) for file in files]
+
+
+def _upright_pictures(column: Any) -> list[Any]:
+    """Refuse an image that EXIF would turn, where nothing says whether it should."""
+    pictures = _pictures(column)
+    if any(orientation(picture.data) != 1 for picture in filter(None, pictures)):
+        raise RefusedError(
+            f"an image has an EXIF orientation, and the file lacks its {SIDECAR_SUFFIX} file, which alone tells "
+            "whether that applies. Put that back beside it, or pass exif=True or exif=False (--exif, --no-exif)"
+        )
+    return pictures
 
 
 def _files_in_group(container: Parquet, name: str, position: int) -> list[bytes]:

@@ -31,7 +31,7 @@ class ParquetFormat(WritableFormat["Parquet"]):
     write_suffixes = (".parquet",)
 
     def has_signature(self, start: bytes) -> bool:
-        return start.startswith(b"PAR1")
+        return start.startswith((b"PAR1", b"PARE"))  # the second has an encrypted footer
 
     def open(self, file: File) -> "Parquet":
         _require_pyarrow()
@@ -43,6 +43,12 @@ class ParquetFormat(WritableFormat["Parquet"]):
         from anyrec.formats.parquet.columns import ColumnsDialect
 
         return [ColumnsDialect()]
+
+    def dialects_for(self, container: "Parquet", options: Options) -> Sequence[Dialect]:
+        from anyrec.formats.parquet.columns import check_knows_masks
+
+        check_knows_masks(container, options)
+        return self.dialects()
 
     def check(self, container: "Parquet", options: Options) -> Iterator[str]:
         if self.read_metadata(container) is None:

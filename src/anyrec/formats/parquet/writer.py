@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from anyrec.codecs import field_values
 from anyrec.errors import DataError, UsageError
-from anyrec.formats.parquet.columns import HUB_METADATA, KEY_COLUMN
+from anyrec.formats.parquet.columns import HUB_METADATA, KEY_COLUMN, OWN_METADATA, is_file_struct
 from anyrec.imaging.roles import words_of
 from anyrec.keys import ByteKeys, offsets_of, printable
 from anyrec.metadata.manifest import FieldMeta, Manifest
@@ -28,7 +28,7 @@ from anyrec.writing.sink import EncodedBatch, Places, SidecarSink, Store, places
 GROUP_BYTES = 1 << 20  # small enough for reading one sample
 MAX_GROUPS = 8192  # each takes room in the footer, which every reader parses
 LARGEST_VALUE = 1 << 30
-_IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+_FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 
 class ParquetSink(SidecarSink):
@@ -100,18 +100,25 @@ class _Spooled:
         types = {field.name: self._type(number, field) for number, field in enumerate(manifest.fields)}
         if manifest.keyed:
             types[KEY_COLUMN] = pa.int64() if manifest.keys == "int" else pa.string()
-        features: dict[str, Any] = {name: {"_type": "Image"} for name, kind in types.items() if kind == _IMAGE}
+        pictures = [field for field in manifest.fields if field.kind == "picture"]
+        settings = {field.name: {"mode": field.mode, "exif": field.exif, "mask": field.mask} for field in pictures}
+        features: dict[str, Any] = {name: {"_type": "Image"} for name in settings}
+        for name, feature in (manifest.features or {}).items():
+            if name not in features and is_file_struct(types.get(name, pa.null())):
+                features[name] = feature
+                types[name] = _FILE  # also where all paths are null
         labels = [name for name, kind in types.items() if kind == pa.int64() and words_of(name) & {"label", "class"}]
         if "label" in types:
             labels = [name for name in labels if name == "label"]
         if manifest.classes and len(labels) == 1:
             features[labels[0]] = {"names": manifest.classes, "_type": "ClassLabel"}
-        return pa.schema(types, {HUB_METADATA: json.dumps({"info": {"features": features}})})
+        stated = {HUB_METADATA: json.dumps({"info": {"features": features}}), OWN_METADATA: json.dumps(settings)}
+        return pa.schema(types, stated)
 
     def _type(self, number: int, field: FieldMeta) -> Any:
         """Return a column's type. What Arrow cannot hold is binary, in anyrec's own encoding."""
         if field.kind in ("picture", "text"):
-            return _IMAGE if field.kind == "picture" else pa.string()
+            return _FILE if field.kind == "picture" else pa.string()
         if field.kind == "object":
             return self._type_of_objects(number)
         if field.kind == "bytes" or not field.dtype or field.dtype not in _NUMBER_TYPES:
@@ -154,7 +161,7 @@ class _Spooled:
             return pa.array([number.tobytes() for number in numbers] if kind == pa.binary() else numbers, kind)
         stored = self._stored(number, table, rows)
         if field.kind == "picture":
-            return pa.StructArray.from_arrays([pa.array(stored), pa.nulls(len(stored), pa.string())], fields=_IMAGE)
+            return pa.StructArray.from_arrays([pa.array(stored), pa.nulls(len(stored), pa.string())], fields=_FILE)
         if kind == pa.binary() or field.kind == "text":
             return pa.array(stored, kind)
         if field.kind == "object":

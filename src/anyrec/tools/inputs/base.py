@@ -16,6 +16,7 @@ class Input(ABC):
     classes: list[str] | None = None
     masks: tuple[str, ...] = ()
     kinds: Mapping[str, Kind] = {}
+    features: Mapping[str, object] = {}
     item_bytes: int = 64 << 10
     prefers_bulk_reads = False
     origins: Sequence[Origin] = ()  # the files of the datasets that are read

@@ -164,6 +164,7 @@ class DatasetInput(Input):
         self._spec = spec
         self.classes = source.info.classes
         self.kinds = stored_kinds(source)
+        self.features = {name: feature for name, feature in source.info.features.items() if name in self.kinds}
         self.masks = tuple(name for name, entry in source.schema.items() if entry.mask)
         self.item_bytes = source.cost.sample_bytes
         self.prefers_bulk_reads = source.cost.prefers_bulk_reads
