@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
@@ -201,3 +202,33 @@ def test_a_null_picture_under_ops_is_named(tmp_path, op):
     ds = anyrec.open(table(tmp_path / "a.parquet", {"jpg": [picture_file(0), None]}))
     with pytest.raises(anyrec.DataError, match="row 1: 'jpg' is null"):
         list(anyrec.Loader(ds, 2, ops={"jpg": op}))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_null_pictures_can_be_skipped(tmp_path, workers):
+    files = [None, picture_file(1), picture_file(2), None] * 2
+    ds = anyrec.open(table(tmp_path / "a.parquet", {"jpg": files}))
+    ops = {"jpg": anyrec.ops.Resize((8, 8))}
+    (batch,) = anyrec.Loader(ds, 8, ops=ops, on_error="skip", with_index=True, workers=workers)
+    assert batch["jpg"].shape == (8, 8, 8, 3)
+    assert set(batch["index"].tolist()) == {1, 2, 5, 6}
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+@pytest.mark.parametrize("value", ["x" * 40_000, np.zeros(5000)], ids=["strings", "numbers"])
+def test_windows_count_decoded_bytes(tmp_path, shuffle, value):
+    ds = anyrec.open(table(tmp_path / "a.parquet", {"x": [value] * 400}, row_group_size=100))
+    loader = anyrec.Loader(ds, 4, shuffle=shuffle, window_bytes=1 << 20, workers=0, threads=1)
+    tracemalloc.start()
+    try:
+        assert sum(len(batch["x"]) for batch in loader) == 400
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20  # of 16 MB in all
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_order_of_blocks_rests_on_encoded_bytes(tmp_path):
+    path = table(tmp_path / "a.parquet", {"x": ["x" * 10_000] * 400}, row_group_size=100)
+    encoded = pq.read_metadata(path).row_group(0).total_byte_size // 100 + 64
+    loader = anyrec.Loader(anyrec.open([path, path]), 4, shuffle="blocks", window_bytes=3 * 200 * encoded)
+    assert "in windows of 200," in str(loader.state_dict())

@@ -146,7 +146,7 @@ class BatchBuilder:
         positions = []
         for slot, position in zip(plan.slots.tolist(), plan.positions.tolist(), strict=True):
             stand_ins = self.sampler.stand_ins(slot, self.seed, plan.epoch)
-            positions.append(first_readable(self.source, position, stand_ins))
+            positions.append(first_readable(self.source, position, stand_ins, self.groups.pictures))
         return np.array(positions)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyrec.errors import DataError, UsageError
+from anyrec.imaging.decoder import needs_picture
 from anyrec.imaging.roles import (
     BOX_WORDS,
     COORDINATES,
@@ -70,6 +71,9 @@ class Groups:
             for _, op in self._entries
             if not isinstance(op, Op | Normalize)
         }
+        self.pictures = [  # the fields in which a null is a bad sample
+            name for name, field in self._schema.items() if needs_picture(field, next(iter(self._ops_of(name)), None))
+        ]
         self._boxes: dict[tuple[str, ...], Boxes] = {}
         if len(source) and not all(map(callable, (op for _, op in self._entries))):
             self._follow_boxes()
@@ -185,6 +189,8 @@ class Groups:
         except DataError:
             return
         for name, (value,) in columns.items():
+            if value is None and name in self.pictures:
+                continue
             ops = self._ops_of(name)
             if ops and isinstance(ops[0], Op) and value is not Absent.FIELD and name not in self._followers:
                 check_takes_ops(name, role_of(name, self._schema.get(name), value), value)

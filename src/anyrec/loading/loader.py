@@ -121,14 +121,14 @@ class Loader:
         self._with_index = with_index
         self._window_bytes = window_bytes
         self._spare = BufferPool()
-        self._tally = Tally(dataset.source, max_bad_share)
         self._groups = Groups(ops or {}, dataset.source)
+        self._tally = Tally(dataset.source, max_bad_share, self._groups.pictures)
         self._finishing = Finishing(transform, dict(pad or {}), collate)
         self.workers = self._default_workers() if workers is None else int(workers)
         self._take_over_normalising()
         if shuffle == "blocks" and sampler is None:
             share = min(window_bytes // (1 + WINDOWS_AHEAD), MAX_WINDOW_BYTES)
-            window = window_size(self._source.cost.sample_bytes, share, most=None)
+            window = window_size(self._source.cost.order_bytes, share, most=None)
             sampler = Blocks(blocks_of(self._source), partial(_layout, window, batch_size, rank, world_size))
         self._schedule = Schedule(
             sampler_for(dataset, sampler, shuffle=shuffle),
@@ -321,9 +321,12 @@ class Loader:
     def _blocks(self) -> Blocks | None:
         """Return the order if its windows can be fetched whole, which they cannot be after a resume on other ranks."""
         order = self._schedule.sampler
-        if isinstance(order, Blocks) and order.layout[1:] == order.current()[1:] and not self._stored.info.is_mapped:
-            return order
-        return None
+        if not isinstance(order, Blocks) or order.layout[1:] != order.current()[1:] or self._stored.info.is_mapped:
+            return None
+        cost = self._stored.cost
+        if cost.sample_bytes > cost.order_bytes and 2 * order.layout.window * cost.sample_bytes > self._window_bytes:
+            return None  # decoded, two windows would burst the budget, so they are fetched some batches at a time
+        return order
 
     def _prepared(self, results: Results) -> Results:
         return [

@@ -177,7 +177,7 @@ def blocks_of(source: Source) -> Array:
     if bounds is not None:
         return bounds
     cost = source.cost
-    usual = min(BLOCK_BYTES // max(1, cost.sample_bytes), len(source) // MIN_BLOCKS)
+    usual = min(BLOCK_BYTES // max(1, cost.order_bytes), len(source) // MIN_BLOCKS)
     size = max(cost.samples_per_chunk.values(), default=max(1, usual))
     return np.append(np.arange(0, len(source), size), len(source))
 

@@ -127,6 +127,12 @@ class ReadCost:
     samples_per_chunk: Mapping[str, int] = field(default_factory=dict)  # of fields whose samples are read together
     remote: bool = False
     holds_gil: bool = False  # whether reading is mostly Python's work, which threads cannot share
+    encoded_bytes: int | None = None  # of a sample, where decoding makes more of them
+
+    @property
+    def order_bytes(self) -> int:
+        """The size of a sample that orders are computed from. It rests on no estimate, so that they never change."""
+        return self.encoded_bytes or self.sample_bytes
 
     @property
     def prefers_bulk_reads(self) -> bool:

@@ -146,6 +146,7 @@ class ConcatSource(Source):
             most,
             any(cost.remote for cost in costs),
             all(cost.holds_gil for cost in costs),
+            max(cost.order_bytes for cost in costs),
         )
 
 

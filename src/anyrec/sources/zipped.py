@@ -128,6 +128,7 @@ class Zipped(View):
             samples_per_chunk,
             any(cost.remote for cost in costs),
             all(cost.holds_gil for cost in costs),
+            sum(cost.order_bytes for cost in costs),
         )
 
 

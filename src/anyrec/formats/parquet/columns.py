@@ -1,7 +1,7 @@
 """Makes fields of a Parquet file's columns, with the Hub's images and class names."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, pairwise
@@ -78,7 +78,7 @@ class ColumnsDialect(Dialect):
                 masks.append(name)
         named = {name: named[name] for name in wanted if name in named}
         label = "label" if "label" in wanted or len(named) != 1 else next(iter(named))
-        source = _ColumnSource(container, schema, converters, partition_of(container.file.name, types))
+        source = _ColumnSource(container, schema, converters, partition_of(container.file.name, types), wanted)
         source.info = SourceInfo(
             keyed=KEY_COLUMN in container.schema.names,
             left_out=[f"the class names of {name}" for name in named if name != label],
@@ -151,10 +151,12 @@ class _ColumnSource(Source):
         schema: dict[str, Field],
         converters: Mapping[str, Convert],
         constants: Mapping[str, Any] = {},
+        wanted: Sequence[str] = (),
     ) -> None:
         self._container = container
         self._converters = converters
         self._constants = constants
+        self._wanted = wanted  # the columns that may be much larger once decoded
         self.schema = schema | {name: field_of([value]) for name, value in constants.items()}
 
     def __len__(self) -> int:
@@ -173,7 +175,9 @@ class _ColumnSource(Source):
     def cost(self) -> ReadCost:
         rows = int(np.diff(self._container.bounds).max(initial=1))
         shared = dict.fromkeys(self.schema, rows) if rows > 1 else {}
-        return ReadCost(self._container.row_bytes() + OVERHEAD_BYTES * len(self.schema), shared)
+        encoded = self._container.row_bytes() + OVERHEAD_BYTES * len(self.schema)
+        decoded = self._container.decoded_row_bytes(self._wanted)
+        return ReadCost(max(encoded, decoded), shared, encoded_bytes=encoded)
 
     def blocks(self) -> Array:
         return np.unique(self._container.bounds)

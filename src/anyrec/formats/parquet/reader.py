@@ -3,6 +3,7 @@
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from anyrec.errors import DataError, with_location
 from anyrec.formats.container import Container
 from anyrec.formats.parquet.footer import BATCH_BYTES, MAX_GROUP_BYTES, Footer, reading, rows_in
 from anyrec.keys import offsets_of
-from anyrec.schema import Array, Column
+from anyrec.schema import Array, Column, evenly_spaced
 from anyrec.sources.columns import joined, picked
 from anyrec.storage.file import File, Stream
 from anyrec.threads import Pool
@@ -21,6 +22,7 @@ from anyrec.threads import Pool
 ROUND_BYTES = 64 << 20  # asked for at once
 KEPT_BYTES = 64 << 20  # of the row groups that are kept for the next read, in all files together
 MAX_KEPT = 256
+SIZE_PROBES = 8
 
 Convert = Callable[[Any], Column]
 Group = dict[str, list[Any]]  # each column as Arrow's arrays
@@ -64,6 +66,19 @@ class Parquet(Container):
     def row_bytes(self) -> int:
         """Return the mean size of a row once it is inflated."""
         return int(sum(group.total_byte_size for group in self._groups)) // max(1, len(self))
+
+    def decoded_row_bytes(self, names: Sequence[str]) -> int:
+        """Estimate these columns' decoded size in a row, by the one of a few groups that may be largest."""
+        filled = np.flatnonzero(np.diff(self.bounds))
+        leaves = self.leaves(names)
+        if not len(filled) or not leaves:
+            return 0
+        with suppress(DataError), reading(self.file.name):  # damage is reported where the rows are read
+            probes = filled[evenly_spaced(len(filled), SIZE_PROBES)].tolist()
+            number = max(probes, key=lambda number: self.footer.decoded_bytes(number, leaves, None))
+            size = self.footer.decoded_bytes(number, leaves, _Ranges(self.file, [], []), quick=True)
+            return size // int(self._groups[number].num_rows)
+        return 0
 
     def take(self, rows: Array, converters: dict[str, Convert], pool: Pool) -> dict[str, Column]:
         """Read these rows of some columns, and convert each part from Arrow."""
