@@ -324,6 +324,8 @@ class _ArrowReader:
             column = self._column(child)
             if role in _REBUILT or role in self.trailer:
                 column = [self._rebuild(role, value) for value in column]
+            if role in self.trailer:  # a part counts each time that it is named
+                unpickle.plain(column, self.budget)
             children.append(dict(enumerate(column)))
         values = []
         for present, choice, offset in zip(valid, choices, offsets, strict=True):
@@ -354,7 +356,7 @@ class _ArrowReader:
         fields = {as_text(name): value for name, value in fields.items()}
         kind = as_text(fields["_pytype_"])
         if fields.get("pickle"):
-            return unpickle.loads(fields["data"], self.allow)
+            return unpickle.plain(unpickle.loads(fields["data"], self.allow), self.budget)
         if kind == "np.array":
             content = fields["data"][0]
             dtype = np.dtype(as_text(fields["data"][1]))

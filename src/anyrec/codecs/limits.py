@@ -3,6 +3,8 @@
 from gc import get_referents
 from operator import length_hint
 
+import numpy as np
+
 from anyrec.errors import DataError
 
 MAX_PIXELS = 1 << 27
@@ -10,6 +12,7 @@ MAX_INFLATED = 256 << 20
 MAX_DEPTH = 100
 SHALLOW = 8
 UNCOUNTED_ITEMS = 1 << 22  # so many may be listed without counting them first
+UNCOUNTED_BYTES = MAX_INFLATED // SHALLOW  # likewise, at each level
 
 
 class Budget:
@@ -39,11 +42,16 @@ def check_pixels(height: int, width: int) -> None:
         raise DataError(f"the image claims {width}x{height} pixels, past the limit of {MAX_PIXELS:,}")
 
 
-def is_small_tree(value: object, most: int) -> bool:
-    """Tell whether a value is shallow, and has not grown past its record's size by repeating its parts."""
+def is_small_tree(value: object, most: int, long_bytes: int = 0) -> bool:
+    """Tell whether a value is shallow, and has not grown past its record's size by repeating its parts.
+
+    `long_bytes` is the size of the record's long texts and arrays, if it can refer to one many times.
+    """
     level = [value]
     for _ in range(SHALLOW):
         if len(level) * most > UNCOUNTED_ITEMS and sum(map(length_hint, level)) > most:
+            return False
+        if len(level) * long_bytes > UNCOUNTED_BYTES and _unlisted_bytes(level) > UNCOUNTED_BYTES + most:
             return False
         level = get_referents(*level)
         if not level:
@@ -51,3 +59,9 @@ def is_small_tree(value: object, most: int) -> bool:
         if len(level) > most:
             return False
     return False
+
+
+def _unlisted_bytes(level: list[object]) -> int:
+    """Count what lengths miss: an array's is that of its first axis, and `get_referents` leaves out keys of text."""
+    in_arrays = sum([item.nbytes for item in level if type(item) is np.ndarray])
+    return in_arrays + sum([length_hint(key) for item in level if type(item) is dict for key in item])

@@ -41,6 +41,7 @@ _PUT = rb"(?:\x94|q.|r..\0\0|)"
 _GET = rb"(?:h.|j....)"
 _INT = rb"(?:K.|M..|J....)"
 _FRAME = rb"\x95.{8}"
+_MARK = rb"\((?!(?:%s)*e)" % _FRAME  # the C unpickler would append nothing even to what is no list
 _SHORT_TEXT = _any(rb"[\x8cCU]" + _counted(), b"X" + _counted(rb"\0\0\0")) + _PUT
 _ATOM = _any(_INT, rb"G.{8}", rb"[N\x88\x89)]", rb"\x8a(?:\x05.{5}|\x06.{6}|\x07.{7}|\x08.{8})", _SHORT_TEXT)
 
@@ -108,7 +109,7 @@ def _scanner(scan: _Scan, kind: int | None) -> Any:
     opcodes = [b"M.." * 8, b"K." * 8, b"G.{8}" * 4, b"h.h.h.h.(?=h.h.)"]  # which spare long lists most rounds
     if without == "nested tuples":  # one of plain values is cheap to hash
         opcodes.append(_ATOM + _any(rb"\x85", _ATOM + _any(rb"\x86", _ATOM + rb"\x87")) + _PUT)
-    opcodes += [_ATOM, rb"[(ea\x94]|q.|r..\0\0|\]" + _PUT, _FRAME]
+    opcodes += [_ATOM, rb"[ea\x94]|q.|r..\0\0|\]" + _PUT, _MARK, _FRAME]
     opcodes += [pattern for feature, pattern in _FEATURES.items() if feature not in without]
     # Repeats are lazy, so that an array is tried before its first opcodes are taken for plain ones.
     calls = rb"(?=[hjc]|\x8c[\x12-\x16]numpy)(?:%s()|%s()|%s())" % (_ARRAY, _BUFFER, _SCALAR)
@@ -120,8 +121,8 @@ def _scanner(scan: _Scan, kind: int | None) -> Any:
     return re.compile(_ENDS.get(kind or 0, b"") + run, re.DOTALL).match
 
 
-def _scanned(data: bytes, scan: _Scan) -> bool | None:
-    """Tell whether an ordinary pickle calls numpy, or return None for any other."""
+def _scanned(data: bytes, scan: _Scan) -> tuple[bool, int] | None:
+    """Return whether an ordinary pickle calls numpy and the size of its long values, or None for any other."""
     last = len(data) - 1
     has_calls = False
     skipped = 0
@@ -138,7 +139,7 @@ def _scanned(data: bytes, scan: _Scan) -> bool | None:
         elif at == last:
             if scan.without == "references" and last - skipped > MAX_NESTING_BYTES:
                 return None
-            return has_calls
+            return has_calls, skipped
         width = _LENGTH_BYTES.get(data[at])
         if width is None:
             return None
@@ -169,31 +170,39 @@ def _scalar(dtype: np.dtype[Any], data: bytes) -> Any:
     return _from_buffer(data, dtype, (), "C")[()]  # type: ignore[arg-type]
 
 
-_GLOBALS = {
-    "_reconstruct": np.empty(0).__reduce__()[0],
-    "ndarray": np.ndarray,
-    "dtype": _dtype,
-    "_frombuffer": _from_buffer,
-    "scalar": _scalar,
+def _empty(*_: object) -> Array:
+    return np.empty(0)
+
+
+def _ndarray(*_: object) -> None:
+    raise TypeError("the class is only ever an argument of _reconstruct")
+
+
+# The memo can put any of these into any call, so none is numpy's own.
+_GLOBALS: dict[tuple[str, str], Any] = {
+    ("numpy", "ndarray"): _ndarray,
+    ("numpy", "dtype"): _dtype,
+    **{(module.decode(), "_reconstruct"): _empty for module in _MULTIARRAY},
+    **{(module.decode(), "scalar"): _scalar for module in _MULTIARRAY},
+    **{(module.decode(), "_frombuffer"): _from_buffer for module in _NUMERIC},
 }
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if not module.startswith("numpy"):
-            raise KeyError(module)
-        return _GLOBALS[name]
+        return _GLOBALS[module, name]
 
 
 def loads(data: bytes) -> Any:
     """Return an ordinary pickle's value, or DECLINED."""
     global _order
     for scan in _order:
-        has_calls = _scanned(data, scan)
-        if has_calls is not None:
+        scanned = _scanned(data, scan)
+        if scanned:
             break
     else:
         return DECLINED
+    has_calls, long_bytes = scanned
     if scan is not _order[0]:  # a dataset's records are alike
         _order = [scan, *(other for other in _order if other is not scan)]
     try:
@@ -205,6 +214,6 @@ def loads(data: bytes) -> Any:
             value = pickle.loads(data, encoding="bytes")
     except Exception:
         return DECLINED
-    if is_small_tree(value, len(data)):
+    if is_small_tree(value, len(data), long_bytes):
         return value
     return DECLINED

@@ -49,7 +49,7 @@ class Dtype:
         elif self.dtype.kind in "mM":
             unit, count, *_ = rest[-1][1]
             self.dtype = np.dtype(f"{as_text(order)}{self.dtype.kind}8[{int(count)}{as_text(unit)}]")
-        else:
+        elif as_text(order) in ("<", ">"):  # numpy takes any other letter for this machine's order
             self.dtype = self.dtype.newbyteorder(as_text(order))
 
 

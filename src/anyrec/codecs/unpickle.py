@@ -23,6 +23,7 @@ from anyrec.errors import DataError, RefusedError, wrap_parse_errors
 
 _OPERATIONS: dict[int, Callable[[Any], None]] = pickle._Unpickler.dispatch
 _ATOMS = {str, bytes, int, float, bool, type(None)}
+_STRINGS = {str, bytes, bytearray}
 _OLD_PICKLE_START = re.compile(rb"[(\]})]|c[\w.]+\n\w+\n|[IL]-?\d+L?\n|F[-+.\w]+\n|S['\"]")
 _TORCH_ZIP_START = re.compile(rb"PK\x03\x04.{26}[^/]{1,255}/data\.pkl", re.DOTALL)
 _TORCH_LEGACY_START = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19\.", re.DOTALL)
@@ -61,10 +62,12 @@ def careful_loads(data: bytes, allow: Sequence[str] = ()) -> Any:
     budget = Budget(len(data))
     with wrap_parse_errors("the pickle"):
         if _TORCH_LEGACY_START.match(data):
-            return plain(_load_torch_legacy(data, allow, budget), budget)
-        if data.startswith(b"PK"):
-            return plain(_load_torch_zip(data, allow, budget), budget)
-        return plain(_Unpickler(io.BytesIO(data), allow, budget).load_all(), budget)
+            value = _load_torch_legacy(data, allow, budget)
+        elif data.startswith(b"PK"):
+            value = _load_torch_zip(data, allow, budget)
+        else:
+            value = _Unpickler(io.BytesIO(data), allow, budget).load_all()
+        return plain(value, Budget(len(data)))  # a new one, or each array would count twice
 
 
 def zip_member(archive: zipfile.ZipFile, name: str, budget: Budget) -> bytes:
@@ -159,11 +162,15 @@ def plain(value: Any, budget: Budget, depth: int = 0) -> Any:
     if kind is np.ndarray and value.dtype == object:
         items = plain(list(value.flat), budget, depth)
         return np.fromiter(items, object, len(items)).reshape(value.shape)
-    if kind is dict:
-        return dict(zip(value, plain(list(value.values()), budget, depth), strict=True))
+    if kind is dict:  # its keys follow the values, only to be counted
+        return dict(zip(value, plain([*value.values(), *value], budget, depth), strict=False))
     if kind is list or kind is tuple:
-        budget.spend(items=len(value))
+        budget.spend(items=len(value), size=sum([len(item) for item in value if type(item) in _STRINGS]))
         return kind([item if type(item) in _ATOMS else plain(item, budget, depth + 1) for item in value])
+    if kind is set or kind is frozenset:
+        plain(list(value), budget, depth)
+    if isinstance(value, np.ndarray | np.generic):
+        budget.spend(size=value.nbytes)
     if kind is ElementType:
         return f"torch.{value.name}"
     if kind is Dtype:
@@ -175,7 +182,6 @@ class _Unpickler(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(_OPERATIONS)
     stack: list[Any]
     read: Callable[[int], bytes]
-    _unframer: Any
     _is_in_storage = False
 
     def __init__(
@@ -199,10 +205,7 @@ class _Unpickler(pickle._Unpickler):
     def load_all(self) -> Any:
         """Load a pickle that must be all that is left of the stream."""
         value = self.load()
-        rest = self._stream.read()
-        if self._unframer.current_frame:
-            rest += self._unframer.current_frame.read()
-        _check_nothing_follows(rest)
+        _check_nothing_follows(self._stream.read())
         return value
 
     def find_class(self, module: str, name: str) -> Any:
@@ -256,10 +259,19 @@ class _Unpickler(pickle._Unpickler):
         size = int.from_bytes(self.read(8), "little")
         self.stack.append(bytearray(self.read(size)))
 
+    def _frame(self) -> None:
+        """A frame only announces bytes. As in the C unpickler, they must be there, and it may end anywhere."""
+        size = int.from_bytes(self.read(8), "little")
+        start = self._stream.tell()
+        if start + size > self._stream.seek(0, io.SEEK_END):
+            raise ValueError("a frame is cut short")
+        self._stream.seek(start)
+
     def _extension(self) -> None:
         raise RefusedError("the pickle names a global by an extension code, which cannot be checked")
 
     dispatch[pickle.BUILD[0]] = _build
+    dispatch[pickle.FRAME[0]] = _frame
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray
     dispatch[pickle.EXT1[0]] = dispatch[pickle.EXT2[0]] = dispatch[pickle.EXT4[0]] = _extension
 

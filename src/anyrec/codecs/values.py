@@ -84,6 +84,8 @@ def from_ase(data: bytes) -> Any:
 
 
 def _from_msgpack(data: bytes, allow: Sequence[str]) -> Any:
+    budget = Budget(len(data))  # for all the pickles in it together
+
     def rebuild(fields: dict[Any, Any]) -> Any:
         """Rebuild msgpack-numpy's arrays and scalars."""
         if "nd" not in fields and b"nd" not in fields:
@@ -95,7 +97,7 @@ def _from_msgpack(data: bytes, allow: Sequence[str]) -> Any:
         if isinstance(content, str):
             content = content.encode()
         if as_text(named.get("kind")) == "O":
-            return unpickle.loads(content, allow)
+            return unpickle.plain(unpickle.loads(content, allow), budget)
         description = named["type"]
         if isinstance(description, list):  # the fields of a structured type
             description = [tuple(map(as_text, field)) for field in description]
