@@ -1,5 +1,7 @@
 """HDF5 as people use it: attributes, packing, tables, filters, links, and doubt about the samples' axis."""
 
+import itertools
+
 import h5py
 import numpy as np
 import pytest
@@ -43,6 +45,73 @@ def test_packed_numbers_are_unpacked_and_converted_so(tmp_path):
     anyrec.convert(path, tmp_path / "b.h5")
     for opened in (path, tmp_path / "b.h5"):
         assert_holds(anyrec.open(opened)[1], {"t": [285.5, np.nan]})
+
+
+def cf_attributes(dtype):
+    """Yield the sets of attributes that the CF convention admits for this type, and some loose ones."""
+    own = dtype.type
+    fills = [{}, {"_FillValue": own(3)}, {"missing_value": [1, 100]}, {"_FillValue": own(1), "missing_value": 3.0}]
+    fills += [{"_FillValue": np.nan}, {"_FillValue": np.array(-2).astype(dtype)[()]}]
+    signs = [{}]
+    packings = [{}, {"scale_factor": own(2)}]
+    if dtype.kind in "iu":
+        signs += [{"_Unsigned": "true"}, {"_Unsigned": "false"}]
+        packings = [{}, {"scale_factor": 0.5}, {"add_offset": 0.5}, {"scale_factor": 0.25, "add_offset": 7}]
+    for fill, sign, packing in itertools.product(fills, signs, packings):
+        yield fill | sign | packing
+
+
+@pytest.mark.filterwarnings("ignore:variable 'x'")
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", ">i2", "u2", "i4", "u4", "i8", "f4", ">f8"])
+def test_fill_values_signs_and_packing_are_read_as_xarray_does(dtype, tmp_path):
+    xarray = pytest.importorskip("xarray")
+    stored = np.array([0, 1, 3, 100, -2, -100_100]).astype(dtype)
+    native = stored.astype(stored.dtype.name)  # as xarray's readers hand it over
+    notes = {str(number): attrs for number, attrs in enumerate(cf_attributes(native.dtype))}
+    found = anyrec.arrays(h5(tmp_path / "a.h5", dict.fromkeys(notes, stored), notes))
+    for name, attrs in notes.items():
+        try:
+            expected = xarray.decode_cf(xarray.Dataset({"x": ("n", native, attrs)}))["x"].values
+        except (OverflowError, KeyError, ValueError):  # it fails on some fill values beside _Unsigned
+            assert "_Unsigned" in attrs
+            continue
+        np.testing.assert_array_equal(found[name][...], expected, str(attrs))
+        assert found[name].dtype == expected.dtype, attrs
+        assert not found[name].attrs
+
+
+MEANINGS = {
+    "fill": (np.array([1, -9999], "f4"), {"_FillValue": np.float32(-9999)}, np.array([1, np.nan], "f4")),
+    "wider fill": (np.array([1, 1e20], "f4"), {"missing_value": 1e20}, np.array([1, np.nan], "f4")),
+    "integers": (np.array([1, -1], "i2"), {"missing_value": -1}, np.array([1, np.nan], "f4")),
+    "unsigned": (np.array([1, -56], "i1"), {"_Unsigned": "true"}, np.array([1, 200], "u1")),
+    "own type": (np.array([1, 2], "i2"), {"scale_factor": np.int16(10)}, np.array([10, 20], "f4")),
+}
+
+
+@pytest.mark.parametrize(("stored", "attrs", "meant"), MEANINGS.values(), ids=MEANINGS)
+@pytest.mark.parametrize("layout", ["array", "chunks", "groups", "pattern"])
+def test_attributes_give_the_values_in_every_layout_and_in_a_copy(stored, attrs, meant, layout, tmp_path):
+    arrays = {
+        "groups": {f"sample{n}/x": stored for n in range(3)},
+        "pattern": {f"x/{n}": stored for n in range(3)},
+    }.get(layout, {"x": np.stack([stored] * 3)})
+    path = h5(tmp_path / "a.h5", arrays, dict.fromkeys(arrays, attrs), chunks=layout == "chunks" or None)
+    options = {"pattern": "{field}/{index}"} if layout == "pattern" else {}
+    anyrec.convert(path, tmp_path / "b.h5", **options)
+    for ds in (anyrec.open(path, **options), anyrec.open(path, cache=True, **options), anyrec.open(tmp_path / "b.h5")):
+        np.testing.assert_array_equal(ds[2]["x"], meant, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [("u1", 4), ("u1", np.int32(2)), ("u1", "x4"), ("u1", [2.0, 2.0]), ("f4", 4), ("f4", 4.0)]
+)
+def test_a_scale_factor_that_is_no_packing_is_an_attribute_like_any_other(dtype, factor, tmp_path):
+    pixels = np.full((4, 8, 8, 3), 100, dtype)
+    path = h5(tmp_path / "a.h5", {"x": pixels}, {"x": {"scale_factor": factor}})
+    sample = anyrec.open(path, fields=["x", "x@scale_factor"])[0]
+    np.testing.assert_array_equal(sample["x"], pixels[0], strict=True)
+    np.testing.assert_array_equal(sample["x@scale_factor"], factor)
 
 
 def test_attributes_are_fields_when_asked_for_and_stop_a_convert_otherwise(tmp_path):

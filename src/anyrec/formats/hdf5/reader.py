@@ -13,7 +13,7 @@ from anyrec.formats.hdf5.arrays import Hdf5Variable
 from anyrec.formats.hdf5.attributes import user_attributes
 from anyrec.formats.hdf5.handles import MAX_LINKS, Handle, Place, open_id
 from anyrec.formats.hdf5.nodes import MAX_DEPTH
-from anyrec.formats.hdf5.packing import PACKING, Unpacked
+from anyrec.formats.hdf5.packing import CF_ATTRIBUTES, Unpacked
 from anyrec.formats.hdf5.virtual import Stated, Virtual, stated_sources
 from anyrec.formats.variables import Unavailable, Variable, Variables
 from anyrec.lazy import cached_property
@@ -160,8 +160,8 @@ def _is_bare_dimension(group: h5py.Group, name: str) -> bool:
     return isinstance(stated, bytes) and stated.startswith(_BARE_DIMENSION)
 
 
-def _is_packed(node_id: Any) -> bool:
-    return any(h5py.h5a.exists(node_id, name.encode()) for name in PACKING)
+def _has_cf_attributes(node_id: Any) -> bool:
+    return any(h5py.h5a.exists(node_id, name) for name in CF_ATTRIBUTES)
 
 
 def _plain_numbers(node_id: Any) -> Any:
@@ -169,7 +169,7 @@ def _plain_numbers(node_id: Any) -> Any:
     if not isinstance(node_id, h5py.h5d.DatasetID) or node_id.get_offset() is None or not node_id.get_storage_size():
         return None
     stored = node_id.get_type()
-    if not isinstance(stored, _NUMBER_TYPES) or (h5py.h5a.get_num_attrs(node_id) and _is_packed(node_id)):
+    if not isinstance(stored, _NUMBER_TYPES) or (h5py.h5a.get_num_attrs(node_id) and _has_cf_attributes(node_id)):
         return None
     dtype = stored.dtype.newbyteorder("=")
     numbers = np.empty(node_id.shape, dtype)
@@ -186,10 +186,9 @@ def _variable(place: Place, name: str, *, matlab: bool) -> Variable:
         if not h5py.h5a.get_num_attrs(node.id):
             return variable
         variable.is_coordinate = "REFERENCE_LIST" in node.attrs
-        is_packed = _is_packed(node.id)
-    if is_packed:
-        return Unpacked(variable)
-    return variable
+        if not _has_cf_attributes(node.id):
+            return variable
+    return Unpacked(variable)
 
 
 def _stored_variable(place: Place, name: str, *, matlab: bool, depth: int = 0) -> Variable:

@@ -5,6 +5,7 @@ from typing import Any
 
 from anyrec.errors import DataError
 from anyrec.formats.hdf5.arrays import Hdf5Variable
+from anyrec.formats.hdf5.packing import Unpacked
 from anyrec.formats.hdf5.reader import Hdf5
 from anyrec.formats.salvage import Salvage, SalvagedContainer
 from anyrec.storage.file import File
@@ -39,6 +40,8 @@ def salvage(file: File, *, matlab: bool) -> Salvage:
         file = _MaybeCut(file.location)
     container = Hdf5(file, matlab=matlab)
     for _, variable in container.leaves():
+        if isinstance(variable, Unpacked):
+            variable = variable.packed
         if isinstance(variable, Hdf5Variable):
             variable.do_without_chunk_list()
     return SalvagedContainer(container)
