@@ -32,6 +32,7 @@ from anyrec.sources.views import Selected
 from anyrec.storage.cache_folder import cache_folder
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions
+from anyrec.storage.hub import pinned
 from anyrec.storage.paths import Location
 from anyrec.storage.user_code import is_built_in
 
@@ -160,6 +161,7 @@ def open_source(
     locations = list(source)
     if not locations:
         raise UsageError("the list of files is empty")
+    options = replace(options, storage_options=pinned([*locations, options.index or ""], options.storage_options))
     parts = _open_parts(locations, options, dialect)
     _refuse_unused_axis(parts, options)
     shards.agree_on_modes(parts)

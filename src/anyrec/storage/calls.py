@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -12,6 +12,8 @@ from anyrec.threads import is_pool_thread, result_of
 Result = TypeVar("Result")
 Span = tuple[int, int]
 Replies = dict[Span, bytes | Exception]
+
+HUB_THREADS = 16
 
 
 def get_info(system: Any, path: str) -> dict[str, Any]:
@@ -25,6 +27,8 @@ def get_ranges(system: Any, path: str, spans: Sequence[Span]) -> Replies:
     """Return the bytes or the error of each span. After many errors in a row, the rest are not asked for."""
     if _is_async(system.cat_file):
         return _on_loop(system, _concurrently(system, path, spans))
+    if system.protocol == "hf":  # of other blocking file systems, it is unknown whether threads can share them
+        return _on_threads(system, path, list(spans))
     return _on_thread(lambda: _in_turn(system, path, spans))
 
 
@@ -40,9 +44,22 @@ def _on_loop(system: Any, request: Coroutine[Any, Any, Result]) -> Result:
 
 
 def _on_thread(request: Callable[[], Result]) -> Result:
-    """Run a blocking call on a daemon thread, which can be left behind though not cancelled."""
     if not is_pool_thread():
         return request()
+    return result_of(_started(request))
+
+
+def _on_threads(system: Any, path: str, spans: list[Span]) -> Replies:
+    waiting = iter(spans)
+    try:
+        futures = [_started(lambda: _in_turn(system, path, waiting)) for _ in spans[:HUB_THREADS]]
+        return {span: reply for future in futures for span, reply in result_of(future).items()}
+    finally:
+        spans.clear()  # which ends the threads that are left behind
+
+
+def _started(request: Callable[[], Result]) -> Future[Result]:
+    """Run a blocking call on a daemon thread, which can be left behind though not cancelled."""
     future: Future[Result] = Future()
 
     def run() -> None:
@@ -53,7 +70,7 @@ def _on_thread(request: Callable[[], Result]) -> Result:
 
     future.set_running_or_notify_cancel()
     threading.Thread(target=run, daemon=True).start()
-    return result_of(future)
+    return future
 
 
 async def _concurrently(system: Any, path: str, spans: Sequence[Span]) -> Replies:
@@ -79,7 +96,7 @@ async def _concurrently(system: Any, path: str, spans: Sequence[Span]) -> Replie
     return replies
 
 
-def _in_turn(system: Any, path: str, spans: Sequence[Span]) -> Replies:
+def _in_turn(system: Any, path: str, spans: Iterable[Span]) -> Replies:
     from fsspec import AbstractFileSystem
 
     replies: Replies = {}

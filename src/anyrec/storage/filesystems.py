@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from anyrec.errors import DeniedError, Error, NotFoundError, StorageError, UsageError
 from anyrec.redaction import has_unclear_host, links_of, redacted, secrets_in, url_name, without
+from anyrec.storage.urls import with_root_replaced
 from anyrec.threads import sleep
 
 Result = TypeVar("Result")
@@ -16,7 +17,8 @@ CONNECTIONS = 64
 TRIES = 6
 FIRST_WAIT = 0.2  # seconds; each later one is twice as long
 TIMEOUT_SECONDS = 60  # for which a server may be silent
-_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+COMMITS = "anyrec_commits"  # the storage option that `hub.pinned` adds
+_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
 
 _systems: list[tuple[object, Any]] = []  # a list, as options cannot be hashed
 
@@ -45,6 +47,7 @@ def file_system(url: str, storage_options: StorageOptions = None) -> tuple[Any, 
 def _file_system(url: str, options: dict[str, Any]) -> tuple[Any, str]:
     import fsspec
 
+    url = with_root_replaced(url, options.pop(COMMITS, {}))
     if is_http(url):
         return _shared(_http, options), url
     if url.startswith("s3://"):
@@ -99,20 +102,25 @@ def with_retries(url: str, request: Callable[[], Result], storage_options: Stora
             raise NotFoundError(f"{name}: no such object; check the URL") from None
         except Exception as error:
             cause = _described(error, url, storage_options)
-            if _is_denial(error):
+            if is_denial(error):
                 raise DeniedError(f"{name}: access is denied ({cause}); {_advice_on_denial(url)}") from None
             if isinstance(error, TypeError) or type(error).__name__.startswith(("InvalidU", "ParamValidation")):
                 raise _malformed(url, cause) from None
     raise StorageError(f"{name}: {TRIES} tries failed, the last with {cause}; check the server and the network")
 
 
-def _is_denial(error: Exception) -> bool:
-    if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+def is_denial(error: BaseException | None) -> bool:
+    """Tell whether a file system's error means that credentials are missing, or do not suffice."""
+    name = type(error).__name__
+    if isinstance(error, PermissionError) or "Credentials" in name or name == "LocalTokenNotFoundError":
         return True
-    return getattr(error, "status", None) in (401, 403)
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", getattr(error, "status", None)) in (401, 403)
 
 
 def _advice_on_denial(url: str) -> str:
+    if "hf://" in url:
+        return "check the URL, log in with `hf auth login`, and for a gated repository ask for access on its page"
     if not url.startswith(("s3://", "s3a://")):
         return "check the credentials"
     return (

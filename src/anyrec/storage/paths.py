@@ -15,13 +15,14 @@ from anyrec.redaction import url_name
 from anyrec.storage import folders
 from anyrec.storage.braces import expanded
 from anyrec.storage.file import File
-from anyrec.storage.filesystems import StorageOptions, file_system, is_http, with_retries
+from anyrec.storage.filesystems import COMMITS, StorageOptions, file_system, is_http, with_retries
+from anyrec.storage.hub import pinned
 from anyrec.storage.image_folder import ImageFolder, is_known_image_folder
 from anyrec.storage.links import is_broken_link
 from anyrec.storage.local import LocalFile
 from anyrec.storage.naming import Naming
 from anyrec.storage.remote import RemoteFile, info_of, joined_url
-from anyrec.storage.urls import is_url, local_path, restored_url
+from anyrec.storage.urls import is_url, local_path, restored_url, with_root_replaced
 from anyrec.storage.walk import Entry, visible_entries, walk
 
 Location = str | os.PathLike[str]
@@ -47,7 +48,7 @@ def data_files(
     url = restored_url(location)
     if url.startswith("file://"):  # fsspec would not follow links
         return _Disk(naming, holds_data).find(os.fspath(local_path(url)))
-    return _Server(naming, holds_data, storage_options).find(url)
+    return _Server(naming, holds_data, pinned([url], storage_options)).find(url)
 
 
 def one_file(location: Location, naming: Naming, storage_options: StorageOptions = None) -> File:
@@ -249,7 +250,10 @@ class _Server(_Finder):
         matches = with_retries(pattern, lambda: system.glob(path), self._options)
         named = path.split("/")
         visible = [match for match in matches if all(_is_meant(part, named) for part in match.split("/"))]
-        return list(map(system.unstrip_protocol, visible))
+        commits = (self._options or {}).get(COMMITS, {})
+        # Two revisions may be one commit, so only the pattern's own is put back.
+        as_written = {commits[root]: root for root in commits if f"{root}/" in pattern}
+        return [with_root_replaced(system.unstrip_protocol(match), as_written) for match in visible]
 
     def at(self, location: str) -> Found:
         try:

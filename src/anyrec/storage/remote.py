@@ -24,7 +24,7 @@ REQUEST_BYTES = 4 << 20
 ROUND_BYTES = 256 << 20
 STREAM_BUFFER = 256 << 10
 ABSENT_NAME = "anyrec-absent-4f1c9e7b"
-CONTENT_TAGS = ("ETag", "etag", "generation")
+CONTENT_TAGS = ("ETag", "etag", "generation", "blob_id")
 TIME_TAGS = ("Last-Modified", "LastModified", "last_modified", "mtime", "updated", "created")
 
 log = logging.getLogger("anyrec")

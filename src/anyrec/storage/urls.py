@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from anyrec.errors import UsageError
-from anyrec.redaction import url_name
+from anyrec.redaction import links_of, url_name
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+_-]+(://|::)")
 _COLLAPSED_URL = re.compile(r"([A-Za-z][A-Za-z0-9+_:-]+:)/(?!/)")  # what `Path` makes of one
@@ -27,6 +28,15 @@ def restored_url(location: str | os.PathLike[str]) -> str:
     if scheme == "file:":
         return f"file:///{rest}"
     return f"{scheme}//{rest}"
+
+
+def with_root_replaced(url: str, roots: Mapping[str, str]) -> str:
+    """Return the URL with another start, if it lies in one of these folders. Of a chain, the last link counts."""
+    link = links_of(url)[-1]
+    for old, new in roots.items():
+        if f"{link}/".startswith(f"{old}/"):
+            return url.removesuffix(link) + new + link.removeprefix(old)
+    return url
 
 
 def local_path(location: str | os.PathLike[str]) -> Path:

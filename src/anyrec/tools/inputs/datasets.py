@@ -18,6 +18,7 @@ from anyrec.sources.base import Source, fingerprint
 from anyrec.sources.scan import each_or_error
 from anyrec.sources.views import Selected
 from anyrec.storage.file import File
+from anyrec.storage.hub import pinned
 from anyrec.storage.paths import Location
 from anyrec.threads import Pool
 from anyrec.tools.arguments import absolute, named
@@ -105,6 +106,7 @@ def open_spec(source: Sources, options: Options, dialect: str | None, dialect_ke
         if not isinstance(dialect, str | None):
             raise UsageError(f"{dialect_keyword}= takes a name; give a Dialect to anyrec.open, and pass the Dataset")
         locations = tuple(absolute(part, "source") for part in _listed(source))
+        options = replace(options, storage_options=pinned(locations, options.storage_options))
         return OpenSpec(locations, options, dialect)
     if dialect is not None:
         raise _only_for_files(dialect_keyword)
