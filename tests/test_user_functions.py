@@ -11,6 +11,7 @@ import pytest
 
 import anyrec
 from tests.helpers import pixels, write
+from tests.layouts import h5
 
 COUNT = 12
 PLACES = ["transform", "map", "map under a view", "op", "Apply", "collate"]
@@ -281,3 +282,14 @@ def test_a_reused_tensor_gives_right_rows(ds, place):
     fill = reusing(torch.zeros(3))
     loader = loader_for(ds, place, lambda value: fill(torch.tensor(value)), workers=0, threads=3)
     assert rows(loader) == EXPECTED
+
+
+def test_a_generator_is_seeded_below_a_view_of_chunked_data(tmp_path):
+    path = h5(tmp_path / "a.h5", {"x": np.zeros((40, 2))}, chunks=(20, 2), compression="gzip")
+
+    def noise():
+        rng = np.random.default_rng()
+        ds = anyrec.open(path).map(lambda sample: sample | {"noise": rng.random()}).as_tuple("noise")
+        return [batch[0].tolist() for batch in anyrec.Loader(ds, 8, shuffle=True)]
+
+    assert noise() == noise()

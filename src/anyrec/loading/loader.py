@@ -57,7 +57,7 @@ class Loader:
         drop_last: Leave out a last batch that is not full.
         ops: An op or a list of ops for each field. The fields in a tuple share each random draw. An op is one of
             `anyrec.ops`, or a callable `fn(value, rng)`.
-        transform: A function of the whole sample, which runs after the ops with the global generators seeded.
+        transform: A function of the whole sample, which runs after the ops. Its random generators are seeded.
         pad: For each field to fill up along its first axis, the value to fill with. `FIELD_length` is added.
         collate: A function that makes the batch from a list of samples, in place of stacking.
         threads: The number of decoding threads. By default, this process's share of the cores.
@@ -306,7 +306,8 @@ class Loader:
 
     def _steps(self, plans: Iterator[BatchPlan], pool: Pool, reader: Pool) -> Iterator[Fetched]:
         pool = pool.without_reuse()  # spare windows would lie outside the budget
-        seeds_maps = self._stored.info.is_mapped and (self.workers or self._has_transforms)
+        holds_generators = any(function.generators for function in self._stored.info.maps)
+        seeds_maps = self._stored.info.is_mapped and (self.workers or self._has_transforms or holds_generators)
         order = self._blocks()
         if order is not None:
             fetch = partial(self._stored.fetch, fields=None, pool=pool)
