@@ -7,17 +7,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from anyrec.advice import advises, python_call, spelled, tried
 from anyrec.dataset import Dataset
 from anyrec.errors import FormatError, UsageError, wrap_os_errors
 from anyrec.formats import shards
 from anyrec.formats.base import Format
-from anyrec.formats.choices import Choice, ChoiceError, explained
 from anyrec.formats.container import Container
 from anyrec.formats.dialect import Dialect, detect, named
+from anyrec.formats.narrowing import narrowed
 from anyrec.formats.registry import container_of, data_files, formats, naming, one_file, read_metadata, uncompressed
 from anyrec.formats.shared.raw import Raw
 from anyrec.formats.variables import Variables
 from anyrec.formats.writable import WritableFormat
+from anyrec.layouts.decide import Choice, ChoiceError, SplitsError
+from anyrec.layouts.names import ALL_SPLITS
 from anyrec.metadata.manifest import NATIVE_DIALECT, VERSION
 from anyrec.metadata.table import Metadata
 from anyrec.redaction import url_name
@@ -30,13 +33,15 @@ from anyrec.sources.options import WithOptions
 from anyrec.sources.reopening import Reopenable, reopen
 from anyrec.sources.views import Selected
 from anyrec.storage.cache_folder import cache_folder
-from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.hub import pinned
 from anyrec.storage.paths import Location
 from anyrec.storage.user_code import is_built_in
 
+Tables = Location | Sequence[Location] | None
 
+
+@advises
 def open(
     source: Location | Sequence[Location],
     *,
@@ -47,6 +52,8 @@ def open(
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
+    split: str | None = None,
+    table: Tables = None,
     cache: bool | Location = False,
     allow: Sequence[str] = (),
     index: Location | None = None,
@@ -68,8 +75,12 @@ def open(
         exif: Apply EXIF orientation. By default, only to what anyrec packed.
         sample_axis: The axis that counts the samples, for all arrays or by field. It is 0 by default for HDF5, and
             must be given for a MATLAB file that anyrec did not write. "file" makes each file one sample.
-        pattern: Which parts of LMDB keys or HDF5 paths name the sample and which the field, in place of what is
-            inferred, such as "{person}/{field}/{index}". Names that it does not match are left out.
+        pattern: Which parts of the keys or paths name the sample, the `{field}` and the `{label}`, such as
+            "train/{label}.{key}.jpg". Names that it does not match are left out.
+        split: The split to read, by the name of its folder, file, keys or group, or by a column `split`. "val" also
+            means `validation` and `val2017`, and "all" joins all splits.
+        table: A text, CSV, TSV, JSON Lines or Parquet file inside the dataset or beside it, or several that join.
+            One column names the files. The rows are the samples, and the other columns are fields.
         cache: Decode every sample once, and read from that. True uses anyrec's cache folder, and a path another.
         allow: Further globals that pickled records may use, by dotted name. Their code will run.
         index: The RecordIO index to use. The records that it names are the samples, in its order.
@@ -93,6 +104,8 @@ def open(
         exif=exif,
         sample_axis=sample_axis,
         pattern=pattern,
+        split=split,
+        table=table,
         allow=allow,
         index=index,
         checksums=checksums,
@@ -109,6 +122,8 @@ def open_options(
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
+    split: str | None = None,
+    table: Tables = None,
     allow: Sequence[str] = (),
     index: Location | None = None,
     checksums: bool = True,
@@ -123,6 +138,8 @@ def open_options(
         raise UsageError(f'sample_axis is an int, a dict of ints by field, or "file", not {sample_axis!r}')
     if not isinstance(pattern, str | None) or pattern == "":
         raise UsageError(f'pattern is text such as "{{field}}/{{index}}", not {pattern!r}')
+    if not isinstance(split, str | None) or split == "":
+        raise UsageError(f'split is a name such as "train", not {split!r}')
     options = Options(
         fields=_names(fields) or None,
         mode=mode,
@@ -130,6 +147,8 @@ def open_options(
         exif=exif,
         sample_axis=sample_axis,
         pattern=pattern,
+        split=split,
+        table=tuple(_locations(table or ())),
         allow=_names(allow),
         checksums=checksums,
         storage_options=storage_options and dict(storage_options),
@@ -155,13 +174,41 @@ def open_source(
     build_id: str | None = None,
 ) -> Source:
     """Open files as one source. `build_id` lets workers share a cache that cannot be trusted beyond this run."""
-    build_id = build_id or secrets.token_hex()
-    if isinstance(source, str | os.PathLike):
-        source = [source]
-    locations = list(source)
+    locations = _locations(source)
     if not locations:
         raise UsageError("the list of files is empty")
     options = replace(options, storage_options=pinned([*locations, options.index or ""], options.storage_options))
+
+    def trial(choice: Choice) -> Source:
+        keywords = dict(choice)
+        chosen = keywords.pop("source", locations)
+        checked = open_options(**keywords)
+        return _open(
+            _locations(chosen), replace(options, **{name: getattr(checked, name) for name in keywords}), dialect
+        )
+
+    try:
+        return _open(locations, options, dialect, cache, build_id)
+    except ChoiceError as error:
+        error.sources = locations
+        error.calls = tried(error.choices, trial)
+        raise spelled(error, lambda choice: python_call(open, {"source": source, **choice})) from None
+
+
+def _locations(source: Location | Sequence[Location]) -> list[str]:
+    if isinstance(source, str | os.PathLike):
+        source = [source]
+    return [os.fspath(location) for location in source]
+
+
+def _open(
+    locations: Sequence[Location],
+    options: Options,
+    dialect: str | Dialect | None,
+    cache: Path | None = None,
+    build_id: str | None = None,
+) -> Source:
+    build_id = build_id or secrets.token_hex()
     parts = _open_parts(locations, options, dialect)
     _refuse_unused_axis(parts, options)
     shards.agree_on_modes(parts)
@@ -169,7 +216,7 @@ def open_source(
     if cache:
         whole = _joined(cached(parts, cache, build_id))
     files = [origin.data.location for origin in whole.info.origins]
-    return Reopenable(whole, _Recipe(files, options, dialect, cache, build_id))
+    return Reopenable(narrowed(whole, options), _Recipe(files, options, dialect, cache, build_id))
 
 
 def _open_parts(locations: Sequence[Location], options: Options, dialect: str | Dialect | None) -> list[WithOptions]:
@@ -185,7 +232,7 @@ def _open_parts(locations: Sequence[Location], options: Options, dialect: str | 
             raise UsageError("index= belongs to one RecordIO file, but several were named")
         if options.as_stored:  # for a copy, which may take one pass more
             files = list(map(uncompressed, files))
-        opened = [_open_or_advise(container_of(file, index), options, dialect, location, files) for file in files]
+        opened = [open_container(container_of(file, index), options, dialect) for file in files]
         if is_listed:
             opened = _without_linked(opened)
         if is_listed:
@@ -193,30 +240,6 @@ def _open_parts(locations: Sequence[Location], options: Options, dialect: str | 
         parts += opened
     shards.check_complete(listings, options.storage_options)
     return parts
-
-
-def _open_or_advise(
-    container: Container, options: Options, dialect: str | Dialect | None, location: Location, files: Sequence[File]
-) -> WithOptions:
-    """Open one of the files at a location. Where the caller must choose a reading, try and spell out each."""
-
-    def trial(choice: Choice) -> Source:
-        fields = _names(choice.get("fields")) or None
-        return open_container(container, replace(options, **{**choice, "fields": fields}), dialect)
-
-    try:
-        return open_container(container, options, dialect)
-    except ChoiceError as error:
-        stated = {
-            "fields": list(options.fields or ()) or None,
-            "sample_axis": options.sample_axis,
-            "pattern": options.pattern,
-        }
-        given = {name: value for name, value in stated.items() if value is not None}
-        note = ""
-        if len(files) > 1:
-            note = f" from this one of the {len(files):,} files"
-        raise explained(error, repr(url_name(os.fspath(location))), given, trial, note) from None
 
 
 def _without_linked(parts: list[WithOptions]) -> list[WithOptions]:
@@ -254,7 +277,7 @@ def open_container(container: Container, options: Options, wanted: str | Dialect
     else:
         dialect, reason = _choose_dialect(file_format, container, wanted, options)
         name = dialect.name
-        source = dialect.open(container, options)
+        source = _open_splits(dialect, container, options)
     if options.pattern and not getattr(dialect, "takes_pattern", False) and is_built_in(type(dialect or file_format)):
         raise UsageError(f"{container.file.name} is read as {name}, on which pattern= has no effect; leave it out")
     files = list(dict.fromkeys([*container.files, *source.info.hints.sidecars]))
@@ -262,6 +285,22 @@ def open_container(container: Container, options: Options, wanted: str | Dialect
     if isinstance(source, Selected):
         return _OpenedSubset(source, origin, options, dialect)
     return WithOptions(source, origin, options, dialect)
+
+
+def _open_splits(dialect: Dialect, container: Container, options: Options) -> Source:
+    """Return the chosen split, or all of them end to end."""
+    try:
+        return dialect.open(container, options)
+    except SplitsError as error:
+        if options.split != ALL_SPLITS:
+            raise
+        splits = [choice["split"] for choice in error.choices if choice.get("split", ALL_SPLITS) != ALL_SPLITS]
+        if not splits:
+            raise
+    parts = [dialect.open(container, replace(options, split=split)) for split in splits]
+    whole = ConcatSource(parts)
+    whole.info = replace(whole.info, split=ALL_SPLITS, left_out=(), hints=parts[0].info.hints)
+    return whole
 
 
 def _metadata_to_follow(container: Container, wanted: str | Dialect | None) -> Metadata | None:

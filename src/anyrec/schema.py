@@ -111,6 +111,9 @@ class Options:
         as_stored: Give every variable under its own name and type, and not as training wants it.
         storage_options: fsspec's options for URLs.
         pattern: Which parts of the keys or paths name the sample and the field. None leaves it to the dialect.
+        split: The split to read. A dialect that heeds it says so in its source's `info.split`.
+        table: The lists whose rows are the samples, inside the dataset or beside it.
+        classes: Class names that keep their numbers, where labels come from names.
 
     Example:
         >>> anyrec.Options(mode="L").checksums
@@ -129,6 +132,14 @@ class Options:
     # Cache keys and journals are made of the repr, which must hold no credentials.
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False, hash=False)
     pattern: str | None = None
+    split: str | None = None
+    table: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+
+    @property
+    def chooses_samples(self) -> bool:
+        """Whether the caller has said which records are samples, so that the others are left out on purpose."""
+        return bool(self.pattern or self.split or self.table)
 
 
 _KINDS: dict[type, Kind] = {Picture: "picture", int: "number", float: "number", str: "text", bytes: "bytes"}

@@ -9,6 +9,7 @@ import typer
 import anyrec
 from anyrec.cli import audit, bench, cache, output, reading, view, writing
 from anyrec.cli.options import with_groups
+from anyrec.cli.refusals import message_of
 from anyrec.cli.secrets import DiscreetGroup, without_secrets
 from anyrec.errors import Error, UsageError, wrap_os_errors
 
@@ -59,7 +60,8 @@ def main() -> None:
         with wrap_os_errors("the output"):
             app(prog_name="anyrec")
     except Error as error:
-        output.note(f"anyrec: {without_secrets(str(error))}")
+        for line in f"anyrec: {without_secrets(message_of(error))}".split("\n"):
+            output.note(line)
         if isinstance(error, UsageError):
             sys.exit(2)
         sys.exit(1)

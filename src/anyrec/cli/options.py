@@ -63,6 +63,8 @@ class Reading:
     exif: Annotated[bool | None, _reading(help="Apply EXIF orientation.")] = None
     sample_axis: Annotated[list[str] | None, _reading(help="AXIS, or FIELD=AXIS for each field, or file.")] = None
     pattern: Annotated[str | None, _reading(help="How keys name samples and fields, such as {field}/{index}.")] = None
+    split: Annotated[list[str] | None, _reading(help="The split to read. To write some: train=0.9,val=0.1.")] = None
+    table: Annotated[list[str] | None, _reading(help="A list whose rows are the samples; several join.")] = None
     allow: Annotated[list[str] | None, _reading(help="Further pickle globals, by dotted name.")] = None
     index: Annotated[str | None, _reading(help="A RecordIO index to use, which may name only some records.")] = None
     storage_option: Annotated[
@@ -79,6 +81,8 @@ class Reading:
             "exif": self.exif,
             "sample_axis": _sample_axis(listed(self.sample_axis)),
             "pattern": self.pattern,
+            "split": split_of(listed(self.split)),
+            "table": self.table,
             "allow": listed(self.allow),
             "index": self.index or None,
             "storage_options": dict(map(_storage_option, self.storage_option or ())) or None,
@@ -140,11 +144,7 @@ class Writing:
     append: Annotated[bool, _writing("--append", help="Add to a dataset that anyrec wrote.")] = False
     on_error: Annotated[Literal["raise", "skip"], _writing(help=_ON_ERROR)] = "raise"
     shuffle: Annotated[bool, _writing("--shuffle", help="Write in a random order.")] = False
-    seed: Annotated[int, _writing(help="For --shuffle and --split.")] = 0
-    split: Annotated[
-        list[str] | None,
-        _writing(help="Such as train=0.9,val=0.1; writes DEST_train and DEST_val."),
-    ] = None
+    seed: Annotated[int, _writing(help="For --shuffle, and --split with shares.")] = 0
     renumber: Annotated[bool, _writing("--renumber", help="Drop the keys, and number the samples.")] = False
     threads: Annotated[int | None, _writing(help="By default, all usable cores.")] = None
     resize: Annotated[int | None, _images(help="The shorter side, in pixels.")] = None
@@ -158,12 +158,14 @@ class Writing:
 
     def keywords(self) -> dict[str, Any]:
         """Return the options as the functions take them."""
-        parsed = {"split": _shares(listed(self.split)), "independent": listed(self.independent)}
-        return dataclasses.asdict(self) | parsed
+        return dataclasses.asdict(self) | {"independent": listed(self.independent)}
 
 
-def _shares(words: Sequence[str]) -> dict[str, float] | None:
-    found = pairs(words, "--split", "NAME=SHARE,...")
+def split_of(words: Sequence[str]) -> str | dict[str, float] | None:
+    """Return the split to read, or the shares to write."""
+    if len(words) == 1 and "=" not in words[0]:
+        return words[0]
+    found = pairs(words, "--split", "one NAME, or NAME=SHARE,...")
     try:
         return {name: float(share) for name, share in found.items()} or None
     except ValueError:

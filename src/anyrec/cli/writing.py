@@ -18,6 +18,7 @@ from anyrec.cli.options import (
     Writing,
     listed,
     pairs,
+    split_of,
 )
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ def pack(
     dest: Destination,
     writing: Writing,
     sharding: Sharding,
+    split: Annotated[list[str] | None, Option(help="Write DEST_train and DEST_val: train=0.9,val=0.1.")] = None,
     field: Annotated[str | None, Option(help="The files' field: image, mask, or data for files of any kind.")] = None,
     with_: Annotated[
         list[str] | None, Option("--with", metavar="FIELD=DIR", help="Add files of the same stem.")
@@ -88,6 +90,7 @@ def pack(
     report = anyrec.pack(
         source,
         dest,
+        split=split_of(listed(split)),  # type: ignore[arg-type]
         field=field,
         with_=pairs(with_ or (), "--with", "FIELD=DIR"),
         masks=listed(masks),

@@ -10,8 +10,8 @@ import numpy as np
 
 from anyrec.codecs.encodings import IMAGE, Embedded
 from anyrec.errors import DataError, with_location
-from anyrec.formats.choices import listed
 from anyrec.formats.variables import Variable, text_of
+from anyrec.layouts.decide import listed
 from anyrec.lazy import cached_property
 from anyrec.schema import Absent, Array, Column, Columns, Field, Shape, Tile, array_bytes, evenly_spaced, field_of
 from anyrec.sources.base import SMALL_SAMPLE_BYTES, Fields, Source

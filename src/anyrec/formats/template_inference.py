@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from anyrec.formats.choices import MAX_CALLS, AmbiguousError, listed, several_splits
-from anyrec.formats.patterns import Match, Pattern
-from anyrec.formats.templates import SEPARATORS
 from anyrec.keys import ByteKeys, as_bytes, byte_keys, printable
+from anyrec.layouts.decide import AmbiguousError, listed, several_splits
+from anyrec.layouts.patterns import Match, Pattern
+from anyrec.layouts.templates import SEPARATORS
 
 PROBES = 192
 MOST_FIELDS = 40  # more than these are classes, clips or people
@@ -227,7 +227,7 @@ def _refuse_splits(names: ByteKeys, probes: list[bytes], where: str, kind_of: Ki
     if len(splits) < 2:
         return
     order = sorted(splits, key=lambda split: (not split.lower().startswith(b"train"), -len(splits[split])))
-    choices = [{"pattern": _split_pattern(splits[split], kind_of, names)} for split in order[:MAX_CALLS]]
+    choices = [{"pattern": _split_pattern(splits[split], kind_of, names)} for split in order[:4]]
     raise several_splits(where, map(bytes.decode, order), choices)
 
 

@@ -13,7 +13,7 @@ from anyrec.errors import DataError, wrap_parse_errors
 from anyrec.formats.record_sources import Part, PartsSource
 from anyrec.formats.record_values import decoded_probes, probes_of
 from anyrec.formats.records import Records
-from anyrec.formats.templates import Template
+from anyrec.layouts.templates import Template
 from anyrec.schema import Absent, Array, Column, Columns, Field, Key, Picture, field_of
 from anyrec.sources.base import Fields
 from anyrec.threads import Pool

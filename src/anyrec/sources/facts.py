@@ -37,6 +37,8 @@ class DialectHints:
     group: str | None = None  # the struct whose members are the fields
     sidecars: Sequence[File] = ()  # further files that the samples depend on
     find_version: Callable[[], str] | None = None  # of the many files that they lie in, which takes a while
+    digest: str | None = None  # tells these samples from others, where the data file's own digest does not
+    numbers_classes: bool = False  # whether the labels come from names, so that `Options.classes` can renumber them
 
 
 def _distinct(lists: Iterable[Sequence[str]]) -> list[str]:
@@ -57,6 +59,8 @@ class SourceInfo:
     origins: Sequence[Origin] = ()
     keyed: bool = False  # whether keys are more than positions
     left_out: Sequence[str] = ()  # data that is no part of the samples, which `convert` does not drop unasked
+    beside: Sequence[str] = ()  # a folder's other files, which no copy of the samples replaces
+    split: str | None = None  # the one that `split=` chose inside the files
     metadata: Sequence[str] = ()  # the records, variables or attributes that only describe the dataset
     inferred: Sequence[str] = ()  # a line for each thing that was worked out and not stated
     features: Mapping[str, Any] = field(default_factory=dict)  # the Hub's, of fields of sounds, videos and other files
@@ -74,6 +78,8 @@ class SourceInfo:
             origins=[origin for info in infos for origin in info.origins],
             keyed=any(info.keyed for info in infos),
             left_out=_distinct(info.left_out for info in infos),
+            beside=_distinct(info.beside for info in infos),
+            split=next((info.split for info in infos if info.split), None),
             metadata=_distinct(info.metadata for info in infos),
             inferred=_distinct(info.inferred for info in infos),
             maps=[function for info in infos for function in info.maps],

@@ -112,7 +112,10 @@ class WithOptions(View):
                 value.style = style
 
     def identity(self) -> object:
-        return Source.identity(self)
+        identity = [self.origin.dialect, self.origin.samples, self._hints.digest or self.origin.data.digest()]
+        if self.info.split:
+            identity.append(self.info.split)
+        return [tuple(identity)]
 
     @cached_property
     def cost(self) -> ReadCost:

@@ -90,6 +90,13 @@ def absolute_path(location: Location, what: str) -> Path:
     return local_path(absolute(location, what)).absolute()
 
 
+def split_or_shares(split: str | Mapping[str, float] | None) -> tuple[str | None, Mapping[str, float] | None]:
+    """Return the split to read and the shares to write, of which `split=` gives one."""
+    if isinstance(split, str):
+        return split, None
+    return None, split
+
+
 def shares(split: Mapping[str, float] | None) -> dict[str, float]:
     """Return each split's share by its name."""
     if split is None:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from anyrec.advice import advises
 from anyrec.errors import UsageError, wrap_os_errors
-from anyrec.opening import open_options
+from anyrec.opening import Tables, open_options
 from anyrec.schema import Options, SampleAxis
 from anyrec.sources.base import Source
 from anyrec.storage.durable import replacing
@@ -17,6 +18,7 @@ from anyrec.tools.auditing.findings import AuditReport
 from anyrec.tools.inputs.datasets import Sources, as_dataset, open_spec, without_file_options
 
 
+@advises
 def audit(
     source: Sources,
     other: Sources | None = None,
@@ -31,6 +33,8 @@ def audit(
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
+    split: str | None = None,
+    table: Tables = None,
     allow: Sequence[str] = (),
     index: Location | None = None,
     storage_options: StorageOptions = None,
@@ -41,7 +45,7 @@ def audit(
         source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined. Of the options
             from `fields` on, a Dataset takes only `fields` and `masks`.
         other: A second dataset, such as the test split. Samples that both hold are leaks. It is read with the same
-            options, but for `dialect` and `index`.
+            options, but for `dialect`, `index`, `split` and `table`.
         html: Also write a page with charts, and the pairs side by side, to this local file.
         overwrite: Replace an existing `html` file.
         dialect: Read the source's files in this dialect instead of detecting one.
@@ -52,6 +56,8 @@ def audit(
         exif: Whether EXIF orientation is applied.
         sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
         pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
+        split: The split to read, such as "train".
+        table: A list of files, or several that join, whose rows are the samples.
         allow: Further globals that pickles may call, by dotted name.
         index: A RecordIO index to use, which may name only some records.
         storage_options: Options for fsspec, with which the source is read.
@@ -77,6 +83,8 @@ def audit(
         exif=exif,
         sample_axis=sample_axis,
         pattern=pattern,
+        split=split,
+        table=table,
         allow=allow,
         index=index,
         storage_options=storage_options,
@@ -86,7 +94,7 @@ def audit(
         second = None
     else:
         first = open_spec(source, _options_for(source, options, beside=other), dialect).source()
-        other_options = _options_for(other, replace(options, index=None), beside=source)
+        other_options = _options_for(other, replace(options, index=None, split=None, table=()), beside=source)
         second = _open_other(other, other_options, other_dialect)
     if page is not None:
         arguments.check_not_part_of(page, first)
@@ -104,7 +112,7 @@ def audit(
 def _options_for(source: Sources, options: Options, *, beside: Sources) -> Options:
     """Where only one of the two is a Dataset, the options for opening files are meant for the other."""
     if as_dataset(source) is not None and as_dataset(beside) is None:
-        return replace(without_file_options(options), index=options.index)
+        return replace(without_file_options(options), index=options.index, split=options.split, table=options.table)
     return options
 
 
@@ -112,8 +120,8 @@ def _open_other(other: Sources, options: Options, dialect: str | None) -> Source
     """Open the second dataset, without `sample_axis` if it has no use for that."""
     try:
         return open_spec(other, options, dialect, "other_dialect").source()
-    except UsageError:
+    except UsageError as error:
         if options.sample_axis:
             with suppress(UsageError):
                 return open_spec(other, replace(options, sample_axis=None), dialect).source()
-        raise
+        raise UsageError(str(error)) from None  # whose calls are of `open`, as no keyword here is for `other` alone

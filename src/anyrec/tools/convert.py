@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
+from anyrec.advice import advises
 from anyrec.errors import UsageError
-from anyrec.opening import open_options
+from anyrec.opening import Tables, open_options
 from anyrec.schema import Key, SampleAxis
 from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from anyrec.tools.verify import VerifyReport
 
 
+@advises
 def convert(
     source: Sources,
     dest: Location,
@@ -32,7 +34,7 @@ def convert(
     on_error: OnError = "raise",
     shuffle: bool = False,
     seed: int = 0,
-    split: Mapping[str, float] | None = None,
+    split: str | Mapping[str, float] | None = None,
     renumber: bool = False,
     threads: int | None = None,
     resize: int | None = None,
@@ -52,6 +54,7 @@ def convert(
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
+    table: Tables = None,
     allow: Sequence[str] = (),
     index: Location | None = None,
     storage_options: StorageOptions = None,
@@ -74,7 +77,8 @@ def convert(
         on_error: "raise" stops at a bad sample, and "skip" leaves it out and lists it.
         shuffle: Write in a random order.
         seed: The seed of `shuffle` and `split`.
-        split: Shares by name that add up to 1. `{"train": 0.9, "val": 0.1}` writes DEST_train and DEST_val.
+        split: The source's split to read, such as "train". Or shares by name that add up to 1:
+            `{"train": 0.9, "val": 0.1}` writes DEST_train and DEST_val.
         renumber: Drop the keys, and number the samples.
         threads: The number of threads, by default one for each usable core.
         resize: Encode images anew, with a shorter side of this many pixels.
@@ -95,6 +99,7 @@ def convert(
         exif: Whether EXIF orientation is applied.
         sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
         pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
+        table: A list of files, or several that join, whose rows are the samples.
         allow: Further globals that pickles may call, by dotted name.
         index: A RecordIO index to use, which may name only some records.
         storage_options: Options for fsspec, with which the source is read.
@@ -109,6 +114,7 @@ def convert(
         >>> anyrec.open("two.rec").classes == ds.classes
         True
     """
+    read_split, shares = arguments.split_or_shares(split)
     sharding = arguments.sharding(shards, shard, scheduler)
     writing = write_options(
         dialect=dialect,
@@ -122,7 +128,7 @@ def convert(
         ),
         shuffle=shuffle,
         seed=seed,
-        split=split,
+        split=shares,
         shards=sharding.shards,
         renumber=renumber,
         on_error=on_error,
@@ -134,6 +140,8 @@ def convert(
         exif=exif,
         sample_axis=sample_axis,
         pattern=pattern,
+        split=read_split,
+        table=table,
         allow=allow,
         index=index,
         storage_options=storage_options,

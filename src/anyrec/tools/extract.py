@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from anyrec.advice import advises
 from anyrec.errors import ExistsError, UsageError, wrap_os_errors
 from anyrec.formats.listing.extracted import SCHEMA, TABLE
 from anyrec.formats.registry import naming
-from anyrec.opening import open_options
+from anyrec.opening import Tables, open_options
 from anyrec.schema import SampleAxis
 from anyrec.sources.base import Source
 from anyrec.storage.filesystems import StorageOptions
@@ -40,6 +41,7 @@ class ExtractReport:
     skipped: list[str]
 
 
+@advises
 def extract(
     source: Sources,
     dest: Location,
@@ -53,6 +55,8 @@ def extract(
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
+    split: str | None = None,
+    table: Tables = None,
     allow: Sequence[str] = (),
     index: Location | None = None,
     storage_options: StorageOptions = None,
@@ -75,6 +79,8 @@ def extract(
         exif: Whether EXIF orientation is applied.
         sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
         pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
+        split: The split to read, such as "train".
+        table: A list of files, or several that join, whose rows are the samples.
         allow: Further globals that pickles may call, by dotted name.
         index: A RecordIO index to use, which may name only some records.
         storage_options: Options for fsspec, with which the source is read.
@@ -95,6 +101,8 @@ def extract(
         exif=exif,
         sample_axis=sample_axis,
         pattern=pattern,
+        split=split,
+        table=table,
         allow=allow,
         index=index,
         storage_options=storage_options,

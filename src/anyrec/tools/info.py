@@ -66,7 +66,7 @@ def info(source: Source) -> InfoReport:
         classes=source.info.classes,
         inferred=list(source.info.inferred),
         metadata=list(source.info.metadata),
-        left_out=list(source.info.left_out),
+        left_out=[*source.info.left_out, *source.info.beside],
         samples_per_chunk=dict(source.cost.samples_per_chunk),
         advice=shuffle_advice(source),
         first=_first_sample(source),

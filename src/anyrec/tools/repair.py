@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from anyrec.advice import advises
 from anyrec.dataset import Dataset
 from anyrec.errors import FormatError, UsageError
 from anyrec.formats.base import Format
@@ -14,7 +15,7 @@ from anyrec.formats.dialect import Dialect
 from anyrec.formats.registry import format_of, formats, naming, one_file
 from anyrec.formats.salvage import RepairReport, RepairRequest, SalvagedContainer, SalvagedRecords, SalvagedSamples
 from anyrec.metadata.table import SIDECAR_SUFFIX
-from anyrec.opening import open_container, open_options
+from anyrec.opening import Tables, open_container, open_options
 from anyrec.schema import Options, SampleAxis
 from anyrec.sources.reopening import Reopenable
 from anyrec.storage.file import File
@@ -27,6 +28,7 @@ from anyrec.tools.saving import require_some, save_readable, save_verified
 from anyrec.writing.staging import Staging, wrap_write_errors
 
 
+@advises
 def repair(
     source: Location | Dataset,
     dest: Location,
@@ -39,6 +41,8 @@ def repair(
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
+    split: str | None = None,
+    table: Tables = None,
     allow: Sequence[str] = (),
     index: Location | None = None,
     storage_options: StorageOptions = None,
@@ -60,6 +64,8 @@ def repair(
         exif: Whether EXIF orientation is applied.
         sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
         pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
+        split: The split to read, such as "train".
+        table: A list of files, or several that join, whose rows are the samples.
         allow: Further globals that pickles may call, by dotted name.
         index: Is refused, as the whole file is repaired with the index that lies beside it.
         storage_options: Options for fsspec, with which the source is read.
@@ -84,6 +90,8 @@ def repair(
         exif=exif,
         sample_axis=sample_axis,
         pattern=pattern,
+        split=split,
+        table=table,
         allow=allow,
         index=index,
         storage_options=storage_options,

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anyrec.advice import advises
 from anyrec.errors import DataError, UsageError
 from anyrec.formats.registry import container_of, format_of
 from anyrec.formats.variables import Variable, Variables
 from anyrec.keys import printable
-from anyrec.opening import open_options
+from anyrec.opening import Tables, open_options
 from anyrec.schema import Options, SampleAxis
 from anyrec.sources.scan import bad_samples
 from anyrec.storage.file import File
@@ -58,6 +59,7 @@ class _ShardResult(NamedTuple):
     fingerprint: str | None = None
 
 
+@advises
 def verify(
     source: Sources,
     *,
@@ -71,6 +73,8 @@ def verify(
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
+    split: str | None = None,
+    table: Tables = None,
     allow: Sequence[str] = (),
     index: Location | None = None,
     storage_options: StorageOptions = None,
@@ -92,6 +96,8 @@ def verify(
         exif: Whether EXIF orientation is applied.
         sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
         pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
+        split: The split to read, such as "train".
+        table: A list of files, or several that join, whose rows are the samples.
         allow: Further globals that pickles may call, by dotted name.
         index: A RecordIO index to use, which may name only some records.
         storage_options: Options for fsspec, with which the source is read.
@@ -112,6 +118,8 @@ def verify(
         exif=exif,
         sample_axis=sample_axis,
         pattern=pattern,
+        split=split,
+        table=table,
         allow=allow,
         index=index,
         storage_options=storage_options,

@@ -16,8 +16,8 @@ from anyrec.formats.listing.reading import read_each, read_file
 from anyrec.formats.listing.rows import Listing
 from anyrec.formats.members import Members, is_clutter
 from anyrec.formats.shared.class_folders import ClassFolders, labels_of
-from anyrec.formats.templates import names_of
 from anyrec.keys import ByteKeys
+from anyrec.layouts.templates import names_of
 from anyrec.schema import Array, Options, evenly_spaced
 from anyrec.sources.base import Source
 from anyrec.storage.filesystems import file_system, with_retries

@@ -11,7 +11,6 @@ import numpy as np
 
 from anyrec.errors import DataError, FormatError, UsageError
 from anyrec.formats.array_source import ArraySource, Sliced
-from anyrec.formats.choices import AmbiguousError, Choice, ChoiceError, SplitsError, listed
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.hdf5.handles import open_id
 from anyrec.formats.hdf5.path_source import PROBES, PathSource
@@ -19,9 +18,10 @@ from anyrec.formats.hdf5.reader import HIDDEN, Hdf5
 from anyrec.formats.shared.arrays import METADATA_GROUP
 from anyrec.formats.shared.attributes import attributes_of, with_attributes
 from anyrec.formats.template_inference import has_number, infer_pattern, is_sample_name, shape_of
-from anyrec.formats.templates import MAX_FIELDS, TEMPLATE_DIALECT, Template, apply_pattern, names_of
 from anyrec.formats.variables import Variable
 from anyrec.keys import ByteKeys, as_bytes
+from anyrec.layouts.decide import AmbiguousError, Choice, ChoiceError, SplitsError, listed
+from anyrec.layouts.templates import MAX_FIELDS, TEMPLATE_DIALECT, Template, apply_pattern, names_of
 from anyrec.schema import Array, Columns, Key, Options, evenly_spaced
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.facts import SourceInfo

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from anyrec.errors import DataError, FormatError, RefusedError
-from anyrec.formats.choices import ChoiceError
 from anyrec.formats.dialect import detect
 from anyrec.formats.lmdb.dialects.images import Images
 from anyrec.formats.lmdb.dialects.ordering import metadata
@@ -28,6 +27,7 @@ from anyrec.formats.salvage import (
     surviving_metadata,
 )
 from anyrec.keys import byte_keys
+from anyrec.layouts.decide import ChoiceError
 from anyrec.metadata.table import RESERVED
 from anyrec.schema import Options
 from anyrec.sources.decoding import read_batch

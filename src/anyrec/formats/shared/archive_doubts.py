@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterable
 
-from anyrec.formats.choices import AmbiguousError, listed, several_splits
+from anyrec.layouts.decide import AmbiguousError, listed, several_splits
 from anyrec.storage.folder_names import annotations_among, image_root, mixed_splits, parent_of, subfolders
 
 _AS_CLASSES = {"pattern": "{key}"}

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from anyrec.errors import DataError, FormatError
-from anyrec.formats.choices import ChoiceError
 from anyrec.formats.shared.archive_doubts import refuse_image_root, refuse_masks, refuse_splits
 from anyrec.formats.shared.class_folders import labels_of
 from anyrec.formats.template_inference import infer_pattern
-from anyrec.formats.templates import MAX_FIELDS, names_of
+from anyrec.layouts.decide import ChoiceError
+from anyrec.layouts.templates import MAX_FIELDS, names_of
 from anyrec.schema import Array
 from anyrec.storage.folder_names import annotations_among, parent_of, subfolders
 from anyrec.storage.folders import is_image

@@ -16,8 +16,8 @@ from anyrec.formats.record_values import value_source
 from anyrec.formats.shared.archive_layout import Layout, is_note, layout_of
 from anyrec.formats.shared.class_folders import ClassFolders
 from anyrec.formats.template_source import TemplateSource, inferred_part, template_source
-from anyrec.formats.templates import Template, apply_pattern, are_unused
 from anyrec.keys import ByteKeys
+from anyrec.layouts.templates import Template, apply_pattern, are_unused
 from anyrec.schema import DecodeOptions, Field, Options, Picture
 from anyrec.sources.base import Source
 from anyrec.storage.folders import is_image

@@ -7,12 +7,12 @@ from typing import Any
 
 from anyrec.errors import FormatError, UsageError
 from anyrec.formats.array_source import ArraySource, FileSource, Sliced
-from anyrec.formats.choices import AmbiguousError, Choice, UnequalCountsError, listed, several_splits
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.shared.attributes import attributes_of, with_attributes
 from anyrec.formats.shared.axes import Named, is_side, largest, likely_axes, may_be_one_sample, weight
 from anyrec.formats.shared.splits import by_split, split_named, split_table
 from anyrec.formats.variables import Variable, Variables
+from anyrec.layouts.decide import AmbiguousError, Choice, UnequalCountsError, listed, several_splits
 from anyrec.schema import Options
 from anyrec.sources.base import Source
 from anyrec.sources.facts import DialectHints, SourceInfo

@@ -14,9 +14,9 @@ import numpy as np
 from anyrec.codecs.limits import MAX_INFLATED
 from anyrec.errors import DataError, FormatError, with_location, wrap_parse_errors
 from anyrec.formats.members import Members, is_clutter
-from anyrec.formats.templates import names_of
 from anyrec.formats.zip.names import paths_of, stored_name
 from anyrec.keys import ByteKeys
+from anyrec.layouts.templates import names_of
 from anyrec.schema import Array
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File

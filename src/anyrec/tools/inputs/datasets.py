@@ -31,7 +31,7 @@ from anyrec.writing.draft import KeyedSample
 Sources = Location | Dataset | Sequence[Location] | Sequence[Dataset]
 
 JPEG_END = b"\xff\xd9"
-_OPTIONS_OF_FILES = ("mode", "exif", "sample_axis", "pattern", "allow", "index", "storage_options")
+_OPTIONS_OF_FILES = ("mode", "exif", "sample_axis", "pattern", "split", "table", "allow", "index", "storage_options")
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class OpenSpec:
     def open(self) -> "DatasetInput":
         """Return the samples to write."""
         source = self.stored_source()
-        if source.info.left_out and self.view is None and not self.options.pattern:
+        if source.info.left_out and self.view is None and not self.options.chooses_samples:
             raise DataError(
                 f"{source.info.name}: {', '.join(source.info.left_out[:10])} cannot be carried, as no sample "
                 f"holds it. Pass fields= (--fields {','.join(source.schema)}) to leave it out"

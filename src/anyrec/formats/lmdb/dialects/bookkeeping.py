@@ -14,8 +14,8 @@ from anyrec.errors import DataError
 from anyrec.formats.lmdb.reader import Lmdb
 from anyrec.formats.record_sources import RecordsBase
 from anyrec.formats.template_inference import shape_of
-from anyrec.formats.templates import are_unused
 from anyrec.keys import printable
+from anyrec.layouts.templates import are_unused
 from anyrec.metadata.table import RESERVED
 from anyrec.schema import Array, evenly_spaced
 

@@ -8,7 +8,7 @@ from anyrec.formats.lmdb.dialects.template import complete, sorted_by
 from anyrec.formats.lmdb.reader import Lmdb
 from anyrec.formats.record_sources import Part, PartsSource
 from anyrec.formats.template_source import TemplateSource
-from anyrec.formats.templates import Template
+from anyrec.layouts.templates import Template
 from anyrec.sources.base import Source
 
 

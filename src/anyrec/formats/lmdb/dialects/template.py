@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from anyrec.codecs.encodings import NUMBER, TEXT, encoding_of, infer_encoding
-from anyrec.formats.choices import AmbiguousError, ChoiceError, listed, several_splits
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.lmdb.dialects.bookkeeping import bookkeeping_rows, with_other_records
 from anyrec.formats.lmdb.dialects.ordering import check_stated_counts, data_rows, sample_probes, sample_rows
@@ -15,7 +14,8 @@ from anyrec.formats.lmdb.reader import Lmdb
 from anyrec.formats.record_values import value_source
 from anyrec.formats.template_inference import infer_pattern
 from anyrec.formats.template_source import template_source
-from anyrec.formats.templates import TEMPLATE_DIALECT, Template, apply_pattern
+from anyrec.layouts.decide import AmbiguousError, ChoiceError, listed, several_splits
+from anyrec.layouts.templates import TEMPLATE_DIALECT, Template, apply_pattern
 from anyrec.schema import Array, Options, evenly_spaced
 from anyrec.sources.base import Source
 from anyrec.storage.splits import is_split_name

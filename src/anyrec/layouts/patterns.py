@@ -11,18 +11,20 @@ from anyrec.keys import as_bytes
 Match = re.Match[bytes]
 
 _TOKEN = re.compile(r"\{(\w+)(?::([^{}]*))?\}|\*|[^{}*]+|.")
+_LABEL = re.compile(r"\{label[:}]")
 _SPECS = {"": ".+?", "d": "[0-9]+", "w": "[A-Za-z0-9]+", "name": "[^/]+?", "long": ".+"}
 
 
 class _Piece(NamedTuple):
-    role: str  # "field", "sample", "literal" or "any"
+    role: str  # "field", "sample", "literal" or "any". A label is a part of the sample's name.
     expression: str
 
 
 class Pattern:
     """A pattern such as `{person}/{field}/{index}`.
 
-    `{field}` names the field, and all other parts in braces name the sample. Each matches as little as it can.
+    `{field}` names the field, and all other parts in braces name the sample. `{label}` is its class too.
+    Each matches as little as it can.
     `{x:d}` matches only digits, `{x:w}` letters and digits, `{x:name}` no slash, and `{x:a|b}` one of these texts.
     `{x:long}` matches as much as it can. `*` matches what belongs to neither.
     """
@@ -35,6 +37,8 @@ class Pattern:
             raise UsageError(
                 f"pattern={text!r} needs a part for the sample, such as {{key}}, and at most one {{field}}"
             )
+        if len(_LABEL.findall(text)) > 1:
+            raise UsageError(f"pattern={text!r} has several {{label}}; name the others differently")
         self.has_field = "field" in roles
         if not self.has_field:
             pieces.append(_Piece("field", ""))
@@ -42,7 +46,8 @@ class Pattern:
         expression = "".join(_grouped(list(run)) for _, run in runs)
         regex = re.compile(as_bytes(expression), re.DOTALL)
         self.match = regex.fullmatch
-        self._groups = [number for number in range(1, regex.groups + 1) if number != regex.groupindex["field"]]
+        self.has_label = "label" in regex.groupindex
+        self._groups = [number for number in range(1, regex.groups + 1) if number not in regex.groupindex.values()]
 
     def sample(self, found: Match) -> bytes:
         """Return the parts of a matched name that stand for the sample, with a slash between them."""
@@ -71,6 +76,8 @@ def _pieces(text: str) -> Iterator[_Piece]:
             yield _Piece("literal", re.escape(token[0]))
         elif name == "field":
             yield _Piece("field", _expression(spec, text))
+        elif name == "label":
+            yield _Piece("sample", f"(?P<label>{_expression(spec, text)})")
         else:
             yield _Piece("sample", _expression(spec, text))
 

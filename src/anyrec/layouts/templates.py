@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 
 from anyrec.errors import UsageError
-from anyrec.formats.patterns import Match, Pattern
 from anyrec.keys import STEP, ByteKeys, as_bytes, as_key, byte_keys, decimals, gather, offsets_of, printable
+from anyrec.layouts.patterns import Match, Pattern
 from anyrec.lazy import cached_property
 from anyrec.schema import Array
 

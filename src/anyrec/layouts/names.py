@@ -1,0 +1,201 @@
+"""All the words that anyrec knows.
+
+The tables of whole names may choose a reading, and the manual prints them. The loose words below them may only refuse
+one, or order the advice.
+"""
+
+import re
+from collections.abc import Collection
+from functools import lru_cache
+
+from anyrec.schema import IMAGE_SUFFIXES
+
+SPLITS = {
+    "train": ("train", "training", "trn"),
+    "trainval": ("trainval", "traindev"),
+    "val": ("val", "valid", "validate", "validation"),
+    "dev": ("dev", "devel", "development"),
+    "eval": ("eval", "evaluation"),
+    "test": ("test", "testing", "tst", "testdev", "devtest"),
+    "holdout": ("holdout", "heldout"),
+    "query": ("query",),
+    "gallery": ("gallery",),
+}
+TRAINING = frozenset({"train", "trainval"})
+ALL_SPLITS = "all"  # as in TensorFlow Datasets and Hugging Face's `datasets`
+
+# Folders or parts of keys with these names are the fields of one sample, in any case and also in the plural.
+INPUTS = ("image", "img", "jpegimage", "rgb", "input", "lr", "lq")
+TARGETS = (
+    "mask",
+    "label",
+    "annotation",
+    "segmentationclass",
+    "segmentationobject",
+    "depth",
+    "target",
+    "gt",
+    "hr",
+    "hq",
+)
+
+# Systems and tools leave these behind, as they do hidden files.
+LITTER = (
+    "__MACOSX",
+    "__pycache__",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+    "@eaDir",
+    "#recycle",
+    "lost+found",
+    "_temporary",
+    "_SUCCESS",
+    "Thumbs.db",
+    "desktop.ini",
+)
+NOTES = ("readme", "license", "licence", "copying", "citation")
+
+SOUND_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aif", ".aiff", ".au", ".sph")
+VIDEO_SUFFIXES = (".mp4", ".webm", ".avi", ".mkv", ".mov", ".mpg", ".mpeg")
+TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".jsonl", ".parquet")
+DOCUMENT_SUFFIXES = (
+    *TABLE_SUFFIXES,
+    ".json",
+    ".xml",
+    ".yaml",
+    ".yml",
+    ".md",
+    ".pdf",
+    ".html",
+    ".log",
+    ".py",
+    ".sh",
+    ".m",
+)
+
+_LITTER = re.compile(rf"(?:^|/)(?:\.(?!\.?(?:/|$))|(?:{'|'.join(map(re.escape, LITTER))})(?:/|$))", re.IGNORECASE)
+_NOTE = re.compile(rf"(?:.*/)?(?:{'|'.join(NOTES)}|__\w+__)(?:\.(?:txt|md|rst|html|pdf|cff))?", re.IGNORECASE)
+_FIELD_NAME = re.compile(rf"(?:({'|'.join(INPUTS)})|{'|'.join(TARGETS)})s?", re.IGNORECASE)
+
+
+def is_litter(path: str) -> bool:
+    """Tell whether a relative path is hidden or a system's own, or lies in such a folder."""
+    return bool(_LITTER.search(path))
+
+
+def is_note(path: str) -> bool:
+    """Tell whether a file is named like a README or a licence."""
+    return bool(_NOTE.fullmatch(path))
+
+
+def is_image(name: str) -> bool:
+    """Tell whether a file is named like an image."""
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_field_name(name: str) -> bool:
+    """Tell whether a name is in the table of fields. It may name its split too, as `train_masks` and `imagesTr` do."""
+    return bool(_FIELD_NAME.fullmatch(_without_split(name)))
+
+
+def is_input_name(name: str) -> bool:
+    """Tell whether a name is that of a field which the others label."""
+    found = _FIELD_NAME.fullmatch(_without_split(name))
+    return bool(found and found[1])
+
+
+def _without_split(name: str) -> str:
+    return _SPLIT_AT_AN_END.sub("", _spelled_out(name))
+
+
+# Loose words.
+
+_SPLIT_OF = {spelling: split for split, spellings in SPLITS.items() for spelling in spellings}
+_SPLIT_WORD = re.compile(
+    rf"(?:mini|sub|x|y)?({'|'.join(_SPLIT_OF)})"
+    r"(?:sets?|data|dataset|split|images|imgs|labels|annot|list|db|lmdb|[abxy])?"
+)
+_SPLIT_AT_AN_END = re.compile(r"^(?:{0})[-_ ]|[-_ ](?:{0})$".format("|".join(_SPLIT_OF)), re.IGNORECASE)
+_TWO_WORDS = re.compile(r"(?<![a-z])(?:(train)[-_ +]?(val)|(hold|held)[-_ ]?(out))(?![a-z])", re.IGNORECASE)
+_SHORT_SPLIT = re.compile(r"(?:^|(?<=/))(images|labels|[xy])_?(tr|te|ts|va)(?![a-z])", re.IGNORECASE)  # imagesTr, y_te
+_SHORT_SPLITS = {"tr": "train", "te": "test", "ts": "test", "va": "val"}
+_CAMEL_CASE = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # MJTrain
+_ONE_CASE = re.compile(r"[A-Z]{2,}|[A-Z]?[a-z]+")  # VOCtest
+_FILLER = re.compile(r"[\W\d_]|sets?|data|split|images?|imgs?|labels?|masks?|seg|ilsvrc|bounding_box", re.IGNORECASE)
+
+_FIELD_WORDS = frozenset(
+    """
+    a albedo alpha ann anno annotation attr audio b bbox bicubic blur blurred blurry box caption class cls color data
+    degraded depth disp disparity edge emb embedding feat feature flow frame gt haze hazy high hq hr id im image img in
+    input ir jpeg jpg json key keypoint label lbl left length lidar low lq lr map mask matte mel meta name norain normal
+    npy num original out output path photo png point pose raw ref rgb right score seg segmentation sem semantic shape
+    sharp size sketch source spec src sr target text tgt thermal token trimap txt value wav x y
+    """.split()  # noqa: SIM905
+)
+_PICTURES = re.compile(r"(?:image|img|photo|frame)s?$|^rgb$|^leftImg8bit$", re.IGNORECASE)
+_ANNOTATIONS = re.compile(r"mask|label|annotation|^segs?$|segmentation|trimap|^gt|ground[-_ ]?truth", re.IGNORECASE)
+_NO_CLASS = re.compile(
+    r"(?:.*[-_ ])?(?:masks|labels|annotations?|segmentations?|trimaps|gts?|ground[-_ ]?truths?|[hl][rq]|images|imgs)"
+    r"(?:[-_ ].*)?|jpegimages|leftImg8bit|gtFine|x\d"
+    r"|(?:.*[-_ ])?(?:part|batch|chunk|shard|fold|split|set|seq|sequence|video|clip|scene|scan|case|patient|episode)"
+    r"[-_ ]?\d+",
+    re.IGNORECASE,
+)
+_BATCH = re.compile(r"(?<![a-z])(?:batch|shard|chunk|part|ubyte)(?![a-z])", re.IGNORECASE)
+
+
+def split_of(name: str) -> str | None:
+    """Return the split that a name speaks of, or the last of several. Those outside `TRAINING` are held out.
+
+    Only whole words count: "train2017", "x_valid.h5" and "testA" name splits, "contest" and "pretrained" do not.
+    """
+    splits = splits_of(name)
+    if not splits:
+        return None
+    return splits[-1]
+
+
+def splits_of(name: str) -> list[str]:
+    """Return every split that a name or a relative path speaks of, in order."""
+    name = _spelled_out(name)
+    return _splits_among(_CAMEL_CASE.findall(name)) or _splits_among(_ONE_CASE.findall(name))
+
+
+def _spelled_out(name: str) -> str:
+    name = _SHORT_SPLIT.sub(lambda found: f"{found[1]}_{_SHORT_SPLITS[found[2].lower()]}", name)
+    return _TWO_WORDS.sub(lambda found: "".join(found.groups("")).capitalize(), name)
+
+
+def _splits_among(words: list[str]) -> list[str]:
+    matches = (_SPLIT_WORD.fullmatch(word.lower()) for word in words)
+    return [_SPLIT_OF[match[1]] for match in matches if match]
+
+
+@lru_cache(maxsize=4096)
+def is_only_a_split(name: str) -> bool:
+    """Tell whether a name is a split's and says little more, as `val2017` does and `test tube` does not."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", _spelled_out(name))
+    return bool(split_of(name)) and len(_FILLER.sub(" ", spaced).split()) == 1
+
+
+def sounds_like_a_field(name: str) -> bool:
+    """Tell whether all words of a name are often those of a field."""
+    words = re.findall("[a-z]+", re.sub(r"\.\w+$", "", name.lower().lstrip(".")))
+    return all({word, word.removesuffix("s"), word.removesuffix("es")} & _FIELD_WORDS for word in words)
+
+
+def sounds_like_a_batch(name: str) -> bool:
+    """Tell whether a file's name suggests that it holds many samples."""
+    return bool(_BATCH.search(name)) or is_only_a_split(name.partition(".")[0].rstrip("0123456789_-") or "0")
+
+
+def unlike_classes(names: Collection[str]) -> list[str]:
+    """Return the siblings that sound like fields, parts or a held-out split. Beside `no_mask`, `mask` does not."""
+    has_pictures = any(map(_PICTURES.fullmatch, names))
+    return sorted(
+        name
+        for name in names
+        if _NO_CLASS.fullmatch(name)
+        or (has_pictures and _ANNOTATIONS.search(name))
+        or (is_only_a_split(name) and split_of(name) in ("val", "test", "eval", "holdout"))
+    )
