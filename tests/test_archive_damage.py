@@ -127,7 +127,7 @@ def test_a_later_member_replaces_an_earlier_one(tmp_path, suffix, archive_of):
 
 def test_links_and_files_replace_each_other(tmp_path):
     members = [("a.cls", None), ("b.cls", b"2"), ("c.cls", b"3"), ("a.cls", b"1"), ("b.cls", None)]
-    assert labels(saved(tmp_path / "a.tar", tar_of(members))) == [1, 3]
+    assert labels(saved(tmp_path / "a.tar", tar_of(members))) == [3, 1]
 
 
 def turned_picture():

@@ -11,6 +11,7 @@ import pytest
 import anyrec
 from tests.containers import ARCHIVES, archived, palette_mask, write_tar, write_zip
 from tests.helpers import FIXTURES, assert_same, cli, encoded, files_in, flip_bit, picture_file, pixels, write
+from tests.layouts import calls
 
 every_archive = pytest.mark.parametrize("suffix", ARCHIVES)
 
@@ -43,8 +44,7 @@ def test_files_that_share_a_stem_are_a_sample(tmp_path, suffix):
     assert list(ds.keys) == ["b", "v1.2/a", "c"]
     assert_same(ds[1], {"image": pixels(1), "seg.png": np.ones((24, 32), np.uint8), "text": "1"})
     assert ds.schema["seg.png"].mask
-    with pytest.raises(anyrec.DataError, match="c.txt"):
-        ds[2]
+    assert (ds.schema["text"].optional, list(ds[2])) == (True, ["image", "seg.png"])
 
 
 @every_archive
@@ -67,7 +67,7 @@ def test_clutter_and_notes_are_no_samples(tree, tmp_path, suffix):
 def test_splits_are_refused_with_the_call_for_each(tree, tmp_path, suffix):
     members = {f"set/{split}/{name}": file for split in ("train", "test") for name, file in files_in(tree).items()}
     path = ARCHIVES[suffix](tmp_path / f"a{suffix}", members)
-    with pytest.raises(anyrec.Error, match="pattern='set/train/{key}'"):
+    with pytest.raises(anyrec.Error, match="split='train'"):
         anyrec.open(path)
     assert_same(list(anyrec.open(path, pattern="set/train/{key}")), list(anyrec.open(tree)))
 
@@ -84,7 +84,7 @@ def test_folders_of_images_and_masks_are_fields(tmp_path, suffix):
     ("names", "count", "fields"),
     [
         (["{}.left.png", "{}.right.png"], 6, ["left.png", "right.png"]),
-        (["x{}.0.png", "x{}.1.png"], 6, ["0.png", "1.png"]),
+        (["x{}.0.png", "x{}.1.png", "x{}.txt"], 6, ["0.png", "1.png", "text"]),
         (["a/{}.cam0.jpg", "a/{}.cam1.jpg", "b/{}.cam0.jpg", "b/{}.cam1.jpg"], 12, ["cam0.jpg", "cam1.jpg"]),
         (["{}.jpg.chip.jpg"], 6, ["image"]),
         (["JPEGImages/{}.jpg", "Annotations/{}.xml", "ImageSets/train.txt"], 6, ["Annotations", "JPEGImages"]),
@@ -297,7 +297,7 @@ def test_splits_and_masks_are_never_classes(tmp_path, names, pattern, fields):
     path = named(tmp_path / "a.zip", names)
     with pytest.raises(anyrec.UsageError) as refusal:
         anyrec.open(path)
-    assert f"pattern={pattern!r}" in str(refusal.value).splitlines()[1]
+    assert len(eval(calls(refusal.value)[0])) == 8
     ds = anyrec.open(path, pattern=pattern)
     assert (len(ds), list(ds.schema)) == (8, fields)
 

@@ -140,12 +140,10 @@ def test_a_few_images_are_the_data_beside_their_backup_or_their_table(tmp_path, 
     assert anyrec.open(tree).classes == ["cat", "dog", "sea lion"]
 
 
-@pytest.mark.parametrize(
-    "folders", [("images", "masks"), ("images/cat", "images/dog", "meta"), ("ill/images", "ill/masks")]
-)
+@pytest.mark.parametrize("folders", [("images/cat", "images/dog", "meta"), ("ill/images", "ill/masks", "well/images")])
 def test_folders_that_are_no_classes_are_refused(tmp_path, folders):
     tree = write_tree(tmp_path / "set", folders)
-    with pytest.raises(anyrec.UsageError, match="class"):
+    with pytest.raises(anyrec.UsageError, match="Choose a call"):
         anyrec.open(tree)
     assert anyrec.pack(tree, tmp_path / "a.rec", mix_splits=True).samples == 4 * len(folders)
 

@@ -48,7 +48,7 @@ def loads(data: bytes, allow: Sequence[str] = ()) -> Any:
     # In msgpack, a first byte up to 0x80 is a whole value. Pickles of all protocols start with one.
     if len(data) > 1 and data[0] <= 0x80:
         return unpickle.loads(data, allow)
-    return _from_msgpack(data, allow)
+    return from_msgpack(data, allow)
 
 
 def from_json(data: bytes) -> Any:
@@ -83,7 +83,8 @@ def from_ase(data: bytes) -> Any:
         return unpickle.plain(json.loads(text, object_hook=rebuild), Budget(len(text)))
 
 
-def _from_msgpack(data: bytes, allow: Sequence[str]) -> Any:
+def from_msgpack(data: bytes, allow: Sequence[str]) -> Any:
+    """Return the value in msgpack."""
     budget = Budget(len(data))  # for all the pickles in it together
 
     def rebuild(fields: dict[Any, Any]) -> Any:

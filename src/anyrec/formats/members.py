@@ -6,12 +6,14 @@ from contextlib import suppress
 import numpy as np
 
 from anyrec.codecs.image_files import file_type, header
-from anyrec.errors import DataError
+from anyrec.errors import DataError, FormatError
 from anyrec.formats.records import Records
 from anyrec.imaging.roles import LABEL_WORDS, MASK_WORDS, words_of
 from anyrec.keys import ByteKeys
+from anyrec.layouts.names import is_litter
+from anyrec.layouts.splits import subfolders
 from anyrec.schema import Array, evenly_spaced
-from anyrec.storage.folders import is_hidden
+from anyrec.storage.file import File
 
 MODE_PROBES = 16
 
@@ -21,6 +23,10 @@ class Members(Records):
 
     keys: ByteKeys
     links: Sequence[str] = ()
+    empty_folders: Sequence[str] = ()
+    archives: Sequence[str] = ()  # the folders that are archives inside this one
+    is_folder = False
+    turns_pictures = True  # whether EXIF orientation applies by default
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -28,7 +34,31 @@ class Members(Records):
     def location(self, row: int) -> str:
         return f"{self.file.name}, member {self.keys[row]!r}"
 
-    def mode_of(self, rows: Array) -> str:
+    def path(self, row: int) -> str:
+        """Return a file's path."""
+        return self.keys.at(row).decode(errors="surrogateescape")
+
+    def paths(self) -> list[str]:
+        """Return the path of each row."""
+        return [name.decode(errors="surrogateescape") for name in self.keys.stored()]
+
+    def file_at(self, row: int) -> File:
+        """Return a member as a file of its own, which is read by ranges."""
+        raise FormatError(f"{self.location(row)} is an archive inside an archive inside another; unpack the outer one")
+
+    def with_replaced(self) -> "Members":
+        """Return all members, also those that a later one of the same name replaces."""
+        return self
+
+    def folders_beside(self, top: str) -> dict[str, list[str]]:
+        """Where this is one split's folder, return the folders that each split has at the place of `top`."""
+        return {}
+
+    def content_version(self) -> str:
+        """Return a text that differs whenever a member may, though the container's own version does not."""
+        return ""
+
+    def mode_of(self, rows: Array | None) -> str:
         """Return the default mode for the images in these rows."""
         return usual_mode(self.some_files(rows))
 
@@ -39,9 +69,14 @@ class Members(Records):
             yield from self.probe(rows[evenly_spaced(len(rows), MODE_PROBES)]).values()
 
 
-def is_clutter(path: str) -> bool:
-    """Tell whether an archive's member is hidden, or is macOS's notes on another."""
-    return is_hidden(path) or "__MACOSX" in path.split("/")
+def empty_among(folders: Iterable[str], paths: Iterable[str]) -> Array:
+    """Return those of an archive's folders that hold nothing."""
+    listed = {folder.strip("/") for folder in folders if not is_litter(folder)} - {"", "."}
+    if not listed:
+        return np.array([], str)
+    children = subfolders([*listed, *paths])
+    filled = {parent + name for parent, names in children.items() for name in names}
+    return np.array(sorted(listed - filled), str)
 
 
 def usual_mode(files: Iterable[bytes]) -> str:

@@ -104,6 +104,11 @@ def is_input_name(name: str) -> bool:
     return bool(found and found[1])
 
 
+def is_mask_name(name: str) -> bool:
+    """Tell whether a picture field's name says that it holds class ids."""
+    return bool(re.fullmatch(r"(?:mask|seg)\w*\.png|masks|labels", name))
+
+
 def _without_split(name: str) -> str:
     return _SPLIT_AT_AN_END.sub("", _spelled_out(name))
 

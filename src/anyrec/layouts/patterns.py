@@ -65,6 +65,11 @@ class Pattern:
         return name
 
 
+def as_literal(text: str) -> str:
+    """Return a pattern's piece that matches this text."""
+    return re.sub("[{}]", "*", text)
+
+
 def _pieces(text: str) -> Iterator[_Piece]:
     for token in _TOKEN.finditer(text):
         name, spec = token.groups("")

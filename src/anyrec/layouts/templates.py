@@ -203,6 +203,12 @@ def _with_number_lengths(keys: ByteKeys) -> Array:
     return padded.view(f"S{sizes.max()}").ravel()
 
 
+def key_order(keys: list[str]) -> list[str]:
+    """Sort keys as a template's samples are."""
+    keys = sorted(keys, key=as_bytes)
+    return [keys[at] for at in _order(names_of(keys), np.arange(len(keys))).tolist()]
+
+
 def names_of(names: list[str]) -> ByteKeys:
     """Return names that are text as a table."""
     return byte_keys(list(map(as_bytes, names)))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
-import xxhash
 
 from anyrec.errors import StorageError
 from anyrec.redaction import url_name
@@ -30,7 +29,6 @@ class ImageFolder(File):
         self.storage_options = storage_options
         self.size = 0
         self.version = ""
-        self.listed: bytes | memoryview = b""  # the files' names, end to end
 
     def _read(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         return [b""] * len(offsets)
@@ -42,7 +40,7 @@ class ImageFolder(File):
         pass
 
     def digest(self) -> str:
-        return xxhash.xxh3_64_hexdigest(self.listed)
+        return self.version
 
 
 def cached_listing(folder: str, build: Callable[[], tuple[dict[str, Array], list[str]]]) -> dict[str, Array]:

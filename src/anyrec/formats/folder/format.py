@@ -1,4 +1,4 @@
-"""Defines the formats of loose files: a folder of images, and a list that names files."""
+"""Defines the formats of loose files: a folder, and a list that names files."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from anyrec.storage.naming import Naming
 
 
 class FolderFormat(Format[Container]):
-    """Images in class folders, or in one folder."""
+    """Files of any kind, below one folder."""
 
     name = "folder"
     naming = Naming()
@@ -23,15 +23,15 @@ class FolderFormat(Format[Container]):
         return isinstance(file, ImageFolder)
 
     def open(self, file: File) -> Container:
-        from anyrec.formats.folder.images import Folder
+        from anyrec.formats.folder.files import Folder
 
         assert isinstance(file, ImageFolder)
         return Folder(file)
 
     def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.folder.images import Images
+        from anyrec.formats.shared.trees import Tree
 
-        return [Images()]
+        return [Tree("images")]
 
 
 class ListFormat(Format[Container]):

@@ -7,7 +7,7 @@ from typing import Any
 from anyrec.errors import DataError, FormatError, wrap_os_errors
 from anyrec.formats.container import Container
 from anyrec.formats.dialect import Dialect, Evidence, Strength
-from anyrec.formats.folder.images import WAITING_READS, version_of
+from anyrec.formats.folder.files import WAITING_READS, version_of
 from anyrec.formats.listing.pack_spec import PackSpec
 from anyrec.formats.listing.reading import RowReader, read_each
 from anyrec.formats.listing.rows import Listing

@@ -40,10 +40,10 @@ class TarFormat(WritableFormat["Tar"]):
         return Tar(file)
 
     def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.shared.archives import Archive
         from anyrec.formats.shared.raw import Raw
+        from anyrec.formats.shared.trees import Tree
 
-        return [Archive(keeps_top_folder=True), Raw()]
+        return [Tree("archive"), Raw()]
 
     def dialects_for(self, container: "Tar", options: Options) -> Sequence[Dialect]:
         return self.dialects()[:1]

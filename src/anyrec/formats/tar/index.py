@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from anyrec.errors import DataError, Error, FormatError
-from anyrec.formats.members import is_clutter
+from anyrec.formats.members import empty_among
 from anyrec.keys import as_bytes, offsets_of
+from anyrec.layouts.names import is_litter
 from anyrec.schema import Array
 from anyrec.storage.file import File, Stream, walking_buffer
 
@@ -31,6 +32,7 @@ def index_of(file: File, start: int, stop: int, lost: list[str] | None = None) -
     is_shown = bytearray()
     rows: dict[str, int] = {}
     links: dict[str, str] = {}
+    folders = []
 
     def report(problem: str) -> None:
         problem = f"{file.name} is damaged or cut short: {problem}"
@@ -41,7 +43,7 @@ def index_of(file: File, start: int, stop: int, lost: list[str] | None = None) -
     for member in _members(file, start, stop, report):
         path = member.name.removeprefix("./")
         place = _place(path)
-        is_wanted = not is_clutter(path)
+        is_wanted = not is_litter(path)
         if member.issparse() and is_wanted:
             raise FormatError(f"{file.name}: {path} is a sparse file, which anyrec does not support")
         content = None
@@ -58,7 +60,9 @@ def index_of(file: File, start: int, stop: int, lost: list[str] | None = None) -
         links.pop(place, None)
         if content is None:
             rows[place] = NO_ROW
-            if is_wanted and not member.isdir():
+            if member.isdir():
+                folders.append(path)
+            elif is_wanted:
                 links[place] = path
             continue
         rows[place] = len(is_shown)
@@ -74,6 +78,7 @@ def index_of(file: File, start: int, stop: int, lost: list[str] | None = None) -
         "offsets": offsets,
         "sizes": sizes,
         "unpacked": shown.searchsorted([row for row in rows.values() if row != NO_ROW and is_shown[row]]),
+        "empty": empty_among(folders, (place for place, row in rows.items() if row != NO_ROW and is_shown[row])),
         "links": np.array(list(links.values()), str),
     }
 

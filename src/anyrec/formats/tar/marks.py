@@ -8,11 +8,10 @@ import numpy as np
 from anyrec.codecs.image_files import file_type, header, orientation
 from anyrec.errors import DataError
 from anyrec.formats.tar.index import BLOCK, END_BYTES
-from anyrec.formats.tar.reader import Tar
+from anyrec.formats.tar.reader import OWNER, Tar
+from anyrec.layouts.names import is_image
 from anyrec.metadata.table import SIDECAR_SUFFIX
-from anyrec.storage.folders import is_image
 
-OWNER = "anyrec"
 MARK = "__anyrec__"  # a member that says that the sidecar is needed; WebDataset passes over such names
 
 

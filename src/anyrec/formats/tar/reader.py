@@ -12,7 +12,11 @@ from anyrec.schema import Array, Columns, Field
 from anyrec.sources.base import Fields, Source
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File
+from anyrec.storage.slices import Slice
 from anyrec.threads import Pool
+
+OWNER = "anyrec"  # of the members that anyrec writes
+OWNER_AT = 265
 
 
 class Tar(Members):
@@ -33,18 +37,44 @@ class Tar(Members):
 
     @cached_property
     def keys(self) -> ByteKeys:  # type: ignore[override]
-        blob, bounds, rows = self.index["blob"], self.index["bounds"], self.index["unpacked"]
+        blob, bounds, rows = self.index["blob"], self.index["bounds"], self._rows
         if np.array_equal(rows, np.arange(len(bounds) - 1)):
             return ByteKeys(blob, bounds)
         lengths = np.diff(bounds)[rows]
         return ByteKeys(gather(blob, bounds[rows], lengths), offsets_of(lengths))
+
+    @cached_property
+    def _rows(self) -> Array:
+        return self.index["unpacked"]
+
+    def with_replaced(self) -> Members:
+        listed = ByteKeys(self.index["blob"], self.index["bounds"])
+        if len(listed) == len(self):
+            return self
+        whole = Tar(self.file, self.lost)
+        whole.index = self.index
+        whole._rows = np.flatnonzero(self.keys.rows_of(listed.stored()) >= 0)
+        return whole
+
+    def file_at(self, row: int) -> File:
+        start, size = (int(self.index[name][self._rows[row]]) for name in ("offsets", "sizes"))
+        return Slice(self.file, self.path(row), start, size)
+
+    @property
+    def turns_pictures(self) -> bool:  # type: ignore[override]
+        """A tar that anyrec wrote asks for its sidecar if it turns any."""
+        return self.file.peek(OWNER_AT, len(OWNER) + 1) != f"{OWNER}\0".encode()
+
+    @property
+    def empty_folders(self) -> list[str]:  # type: ignore[override]
+        return list(self.index["empty"].tolist())
 
     @property
     def links(self) -> list[str]:  # type: ignore[override]
         return list(self.index["links"].tolist())
 
     def read(self, rows: Array) -> list[bytes]:
-        rows = self.index["unpacked"][rows]
+        rows = self._rows[rows]
         return self.file.read_many(self.index["offsets"][rows].tolist(), self.index["sizes"][rows].tolist())
 
     def is_worth_caching(self) -> bool:

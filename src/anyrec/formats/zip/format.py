@@ -38,10 +38,10 @@ class ZipFormat(Format[Container]):
         return Zip(file)
 
     def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.shared.archives import Archive
         from anyrec.formats.shared.raw import Raw
+        from anyrec.formats.shared.trees import Tree
 
-        return [Archive(keeps_top_folder=False), Raw()]
+        return [Tree("archive"), Raw()]
 
     def dialects_for(self, container: Container, options: Options) -> Sequence[Dialect]:
         return self.dialects()[:1]

@@ -13,13 +13,15 @@ import numpy as np
 
 from anyrec.codecs.limits import MAX_INFLATED
 from anyrec.errors import DataError, FormatError, with_location, wrap_parse_errors
-from anyrec.formats.members import Members, is_clutter
+from anyrec.formats.members import Members, empty_among
 from anyrec.formats.zip.names import paths_of, stored_name
 from anyrec.keys import ByteKeys
+from anyrec.layouts.names import is_litter
 from anyrec.layouts.templates import names_of
 from anyrec.schema import Array
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File
+from anyrec.storage.slices import Slice
 
 ENCRYPTED = 1  # a flag
 SIGNATURE = b"PK\3\4"
@@ -48,6 +50,7 @@ class Zip(Members):
             table = self._list()
         self.keys = ByteKeys(table["blob"], table["bounds"])
         self.links = table["links"].tolist()
+        self.empty_folders = table["empty"].tolist()
         self._entries = table["entries"]
 
     def is_worth_caching(self) -> bool:
@@ -90,7 +93,21 @@ class Zip(Members):
             entries.append((start, span, info.compress_size, info.file_size, info.CRC, info.compress_type, name_crc))
         keys = names_of(paths)
         table = np.array(entries, np.int64).reshape(-1, 7)
-        return {"blob": keys.blob, "bounds": keys.bounds, "entries": table, "links": np.array(links, str)}
+        empty = empty_among((path for path in latest if path.endswith("/")), paths)
+        return {
+            "blob": keys.blob,
+            "bounds": keys.bounds,
+            "entries": table,
+            "links": np.array(links, str),
+            "empty": empty,
+        }
+
+    def file_at(self, row: int) -> File:
+        start, _, _, size, _, method, _ = self._entries[row].tolist()
+        if method != zipfile.ZIP_STORED:
+            raise FormatError(f"{self.location(row)} is an archive that is compressed again; unpack the outer one")
+        _, name_size, extra_size = _LOCAL_HEADER.unpack(self.file.read(start, _LOCAL_HEADER.size))
+        return Slice(self.file, self.path(row), start + _LOCAL_HEADER.size + name_size + extra_size, size)
 
     def _report(self, problem: str) -> None:
         problem = f"{self.file.name} is damaged: {problem}"
@@ -126,7 +143,7 @@ class Zip(Members):
 
 
 def _is_no_file(path: str) -> bool:
-    return path.endswith("/") or is_clutter(path)
+    return path.endswith("/") or is_litter(path)
 
 
 def _affecting_others(listed: list[Listed]) -> list[Listed]:

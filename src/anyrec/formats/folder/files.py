@@ -1,0 +1,142 @@
+"""Reads the files of a folder in place, on a disk or a server."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import numpy as np
+import xxhash
+
+from anyrec.errors import StorageError, wrap_os_errors
+from anyrec.formats.listing.reading import read_each, read_file
+from anyrec.formats.members import Members
+from anyrec.formats.registry import one_file
+from anyrec.keys import ByteKeys
+from anyrec.layouts.names import is_litter, is_only_a_split
+from anyrec.layouts.stems import mains_of
+from anyrec.layouts.templates import names_of
+from anyrec.schema import Array, evenly_spaced
+from anyrec.storage.file import File
+from anyrec.storage.filesystems import file_system, with_retries
+from anyrec.storage.image_folder import ImageFolder, cached_listing
+from anyrec.storage.remote import joined_url
+from anyrec.storage.walk import Entry, visible_entries, walk
+from anyrec.threads import Pool
+
+WAITING_READS = 16  # at once, where each waits for a disk or a server
+SIZED_FILES = 16
+SPLIT_DEPTH = 2  # a split's folder is the one that is opened, or the one above, as in val/images
+
+
+class Folder(Members):
+    """All files below a folder, by their sorted paths."""
+
+    format = "folder"
+    is_folder = True
+    file: ImageFolder
+
+    def __init__(self, file: ImageFolder) -> None:
+        super().__init__(file)
+        with wrap_os_errors(file.name):
+            table = self._list_server() if file.remote else cached_listing(file.location, self._list_disk)
+        self.keys = ByteKeys(table["blob"], table["bounds"])
+        self.empty_folders = table["empty"].tolist()
+        file.size = int(table["size"][0])
+        file.version = str(table["version"][0])
+
+    def _list_disk(self) -> tuple[dict[str, Array], list[str]]:
+        root = self.file.location
+        folders = []
+        empty = []
+
+        def entries(folder: str) -> list[Entry]:
+            found = [entry for entry in visible_entries(folder) if not is_litter(entry.name)]
+            folders.append(folder)
+            if not found and folder != root:
+                empty.append(os.path.relpath(folder, root))
+            return found
+
+        paths = sorted(walk(root, entries))
+        mains = list(mains_of(dict(enumerate(paths))).paths.values())
+        sizes = []
+        for at in evenly_spaced(len(mains), SIZED_FILES):
+            with suppress(OSError):  # reading reports it
+                sizes.append(os.path.getsize(f"{root}/{mains[at]}"))
+        return _table(paths, sorted(empty), sum(sizes) * len(mains) // max(1, len(sizes))), sorted(folders)
+
+    def _list_server(self) -> dict[str, Array]:
+        url, options = self.file.location, self.file.storage_options
+        system, path = file_system(url, options)
+        root = joined_url(path, "")
+        found = with_retries(url, lambda: system.find(root, detail=True), options)
+        infos = {name.removeprefix(root.rstrip("/")).lstrip("/"): info for name, info in found.items()}
+        paths = sorted(name for name in infos if name and not name.endswith("/") and not is_litter(name))
+        self._remote_version = xxhash.xxh3_64_hexdigest(ascii([infos[name] for name in paths]).encode())
+        mains = mains_of(dict(enumerate(paths))).paths.values()
+        return _table(paths, [], sum(infos[name]["size"] or 0 for name in mains))
+
+    def folders_beside(self, top: str) -> dict[str, list[str]]:
+        parts = self.file.location.rstrip("/").split("/")
+        for at in range(len(parts) - 1, len(parts) - 1 - SPLIT_DEPTH, -1):
+            if at > 0 and is_only_a_split(parts[at]):
+                above = "/".join(parts[:at])
+                below = "".join(f"{part}/" for part in parts[at + 1 :]) + top
+                splits = filter(is_only_a_split, self._folders_in(above))
+                return {split: sorted(self._folders_in(f"{above}/{split}/{below}")) for split in splits}
+        return {}
+
+    def _folders_in(self, folder: str) -> Iterator[str]:
+        with suppress(OSError, StorageError):  # which shows no classes
+            if self.file.remote:
+                system, path = file_system(folder, self.file.storage_options)
+                found = with_retries(folder, lambda: system.ls(path, detail=True), self.file.storage_options)
+                names = [info["name"].rstrip("/").rpartition("/")[2] for info in found if info["type"] == "directory"]
+            else:
+                names = [entry.name for entry in visible_entries(folder or "/") if entry.is_dir()]
+            yield from (name for name in names if not is_litter(name))
+
+    def file_at(self, row: int) -> File:
+        location = joined_url(self.file.location, self.path(row)) if self.file.remote else self._path(row)
+        return one_file(location, self.file.storage_options)
+
+    def _path(self, row: int) -> str:
+        return f"{self.file.location}/{os.fsdecode(self.keys.at(row))}"
+
+    def location(self, row: int) -> str:
+        return f"{self.file.name}/{self.keys[row]!s}"
+
+    def read(self, rows: Array) -> list[bytes]:
+        with Pool(WAITING_READS) as pool, wrap_os_errors(self.file.name):
+            if self.file.remote:
+                return pool.map(self._fetch, rows.tolist())
+            return read_each(read_file, list(map(self._path, rows.tolist())), pool)
+
+    def _fetch(self, row: int) -> bytes:
+        url = joined_url(self.file.location, str(self.keys[row]))
+        system, path = file_system(url, self.file.storage_options)
+        return bytes(with_retries(url, lambda: system.cat_file(path), self.file.storage_options))
+
+    def content_version(self) -> str:
+        """Return a text that differs whenever a file may."""
+        if self.file.remote:
+            return self._remote_version
+        return version_of(map(self._path, range(len(self))))
+
+
+def _table(paths: list[str], empty: list[str], size: int) -> dict[str, Array]:
+    keys = names_of(paths)
+    version = xxhash.xxh3_64_hexdigest(b"".join([keys.blob.data, keys.bounds.data, ascii(empty).encode()]))
+    table = {"empty": np.array(empty, str), "size": np.array([size]), "version": np.array([version])}
+    return table | {"blob": keys.blob, "bounds": keys.bounds}
+
+
+def version_of(paths: Iterable[str]) -> str:
+    """Return a digest of the files' sizes and times."""
+    digest = xxhash.xxh3_64()
+    for path in paths:
+        stamp = b"missing,"
+        with suppress(OSError, ValueError):
+            status = os.stat(path)
+            stamp = b"%d %d %d," % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        digest.update(stamp)
+    return digest.hexdigest()

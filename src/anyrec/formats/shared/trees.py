@@ -1,0 +1,157 @@
+"""The dialect of folders, tars and zips, which asks `layouts` what their files are and keeps the answer."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+import xxhash
+
+from anyrec.errors import FormatError
+from anyrec.formats.dialect import Dialect, Evidence, Strength
+from anyrec.formats.members import Members
+from anyrec.formats.registry import container_of, naming
+from anyrec.formats.shared.nested import Nested
+from anyrec.formats.shared.tree_source import tree_source
+from anyrec.layouts.labels import classes_by_split, numbered
+from anyrec.layouts.names import is_note, unlike_classes
+from anyrec.layouts.patterns import Pattern
+from anyrec.layouts.stems import archives_among
+from anyrec.layouts.templates import names_of
+from anyrec.layouts.trees import IN_EMPTY_FOLDER, Layout, Request, read_tree
+from anyrec.schema import Array, Options
+from anyrec.sources.base import Source
+from anyrec.storage.file import File
+
+MAX_NAMED = 100
+FEW_IN_A_FOLDER = 12  # more are named by their folder
+
+
+class Tree(Dialect):
+    """Reads files as ImageFolder and WebDataset do, or folders as fields."""
+
+    takes_pattern = True
+
+    def __init__(self, name: str) -> None:
+        """Saved states hold the name, which is "images" for a folder and "archive" for the others."""
+        self.name = name
+
+    def detect(self, container: Members) -> Evidence:
+        return Evidence(Strength.FALLBACK, "files that share a stem are a sample, and folders are classes or fields")
+
+    def open(self, container: Members, options: Options) -> Source:
+        return open_tree(container, options)
+
+
+def open_tree(members: Members, options: Options, rows: Collection[int] | None = None) -> Source:
+    """Return the samples of a tree, or of those of its `rows` that a table names."""
+    members = members.with_replaced()
+    request = Request(
+        members.file.name,
+        options.pattern,
+        options.split,
+        is_folder=members.is_folder,
+        keeps_top=members.format == "tar" and not members.archives,
+        rows=rows,
+        archives=frozenset(members.archives),
+        is_dataset=naming().is_data,
+    )
+    table = _laid_out(members, request)
+    if "archives" in table:
+        return open_tree(Nested(members, table["archives"], _open_archive), options, rows)
+    about = json.loads(table["about"].item())
+    by_split = members.folders_beside(about["label_pattern"].partition("{")[0]) | about["by_split"]
+    if _is_a_class(about["lone_folder"], [options.classes, *by_split.values()]):
+        table = _laid_out(members, replace(request, lone_folder_is_class=True))
+        about = json.loads(table["about"].item())
+    labels, classes = numbered(table["labels"], about["classes"], by_split, options.classes)
+    if not about["classes"]:
+        classes = []
+    source = tree_source(members, table, about, labels, classes, options)
+    hints = replace(
+        source.info.hints,
+        sidecars=members.files[1:],
+        digest=about["digest"],
+        find_version=members.content_version,
+        numbers_classes=True,
+    )
+    others = {"beside": about["others"]} if members.is_folder else {"left_out": [*about["others"], *members.links]}
+    source.info = replace(source.info, hints=hints, split=about["split"], metadata=about["notes"], **others)
+    return source
+
+
+def _open_archive(file: File) -> Members:
+    container = container_of(file)
+    if not isinstance(container, Members):
+        raise FormatError(f"{file.name} is {container.format}, and no archive; open it by itself")
+    return container
+
+
+def _is_a_class(folder: str, known: list[Collection[str]]) -> bool:
+    """Tell whether the folder that holds all samples is one of the classes of other splits or shards."""
+    return any(folder in classes and len(classes) > 1 and not unlike_classes(classes) for classes in known)
+
+
+def _laid_out(members: Members, request: Request) -> dict[str, Array]:
+    def build() -> dict[str, Array]:
+        paths = members.paths()
+        archives = archives_among(paths)
+        if archives and not members.archives:
+            return {"archives": np.array(archives)}
+        return _as_arrays(members, paths, read_tree(paths, members.empty_folders, request))
+
+    rows = request.rows and xxhash.xxh3_64_hexdigest(np.array(sorted(request.rows)).tobytes())
+    asked = request.pattern, request.split, request.lone_folder_is_class, rows, len(members)
+    return members.remember_all(f"layout {asked!a}", build)
+
+
+def _as_arrays(members: Members, paths: list[str], layout: Layout) -> dict[str, Array]:
+    fields = layout.fields
+    rows = np.array([[sample.get(name, -1) for sample in layout.samples] for name in fields], np.int64)
+    is_unused = np.ones(len(paths) + 1, bool)
+    is_unused[rows] = False
+    used = {paths[row] for row in rows[rows >= 0].tolist()} if is_unused[:-1].any() else set()
+    others = [paths[row] for row in np.flatnonzero(is_unused[:-1]).tolist() if paths[row] not in used]
+    by_split = {}
+    if layout.label_pattern:
+        everything = [*paths, *(f"{folder}/{IN_EMPTY_FOLDER}" for folder in members.empty_folders)]
+        by_split = classes_by_split(Pattern(layout.label_pattern), everything)
+    about = {
+        "fields": fields,
+        "by": layout.by,
+        "classes": layout.classes,
+        "label_pattern": layout.label_pattern,
+        "lone_folder": layout.lone_folder,
+        "by_split": by_split,
+        "split": layout.split,
+        "notes": list(filter(is_note, others))[:MAX_NAMED],
+        "others": list(_summarised([path for path in others if not is_note(path)]))[:MAX_NAMED],
+        "digest": None,
+    }
+    if members.is_folder:  # saved states know a folder by its pictures' paths
+        about["digest"] = xxhash.xxh3_64_hexdigest(names_of([paths[row] for row in rows[0].tolist()]).blob.data)
+    numbers = {name: number for number, name in enumerate(layout.classes)}
+    keys = names_of(layout.keys)
+    return {
+        "about": np.array(json.dumps(about)),
+        "blob": keys.blob,
+        "bounds": keys.bounds,
+        "rows": rows,
+        "labels": np.array([numbers[label] for label in layout.labels], np.int64),
+    }
+
+
+def _summarised(paths: list[str], top: str = "") -> Iterator[str]:
+    """Name a few files themselves, and many by their folder."""
+    by_folder = defaultdict(list)
+    for path in paths:
+        folder, slash, _ = path.removeprefix(top).partition("/")
+        by_folder[top + folder + slash if slash else top].append(path)
+    for folder, own in sorted(by_folder.items()):
+        if len(own) <= FEW_IN_A_FOLDER:
+            yield from own
+        elif folder != top and len(by_folder) == 1:
+            yield from _summarised(own, folder)
+        else:
+            yield f"{len(own):,} files such as {own[0]}"

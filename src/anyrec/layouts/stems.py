@@ -1,0 +1,172 @@
+"""Groups files that share a stem, as WebDataset does, and names their fields by their suffixes."""
+
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from anyrec.layouts.names import DOCUMENT_SUFFIXES, SOUND_SUFFIXES, VIDEO_SUFFIXES, is_image
+
+Paths = Mapping[int, str]  # by row
+Sample = dict[str, int]  # a row for each field
+
+_DIGIT = re.compile(r"\d")
+_ARCHIVE = re.compile(r"\.(?:zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
+_JPEG = ("jpg", "jpeg", "jpe", "jfif")
+_MEDIA: dict[str, Callable[[str], bool]] = {
+    "image": is_image,
+    "video": lambda path: path.lower().endswith(VIDEO_SUFFIXES),
+    "audio": lambda path: path.lower().endswith(SOUND_SUFFIXES),
+}
+
+
+class Mains(NamedTuple):
+    """The files that make samples. Any other file belongs to one of them, or to none."""
+
+    kind: str | None  # "image", "video" or "audio"
+    paths: dict[int, str]
+
+
+class Groups(NamedTuple):
+    """Samples of files, in the order of their first rows."""
+
+    stems: list[str]
+    samples: list[Sample]
+    doubt: str = ""
+    has_twins: bool = False  # whether a sample has two pictures that differ only in their suffixes
+
+
+def mains_of(paths: Paths) -> Mains:
+    """Return the pictures, as ImageFolder does; else the recordings; else all but documents; else all."""
+    for kind, is_of_kind in _MEDIA.items():
+        found = {row: path for row, path in paths.items() if is_of_kind(path)}
+        if found:
+            return Mains(kind, found)
+    others = {row: path for row, path in paths.items() if not path.lower().endswith(DOCUMENT_SUFFIXES)}
+    return Mains(None, others or dict(paths))
+
+
+def archives_among(paths: Sequence[str]) -> list[int]:
+    """Return the rows of the archives that hold the samples. Beside more pictures, or as their fields, they do not."""
+    rows = [row for row, path in enumerate(paths) if _ARCHIVE.search(path)]
+    if not rows:
+        return []
+    mains = mains_of(dict(enumerate(paths)))
+    return rows * (mains.kind is None or len(mains.paths) < len(rows))
+
+
+def archive_folder(path: str) -> str:
+    """Return the folder that an archive stands for."""
+    return _ARCHIVE.sub("", path)
+
+
+def top_folder(paths: Iterable[str]) -> str:
+    """Return the deepest folder that holds all these paths. It is "", or ends in a slash."""
+    common = posixpath.commonprefix(list(paths))
+    return common[: common.rfind("/") + 1]
+
+
+def stem_of(path: str) -> str:
+    """Return a path without its suffix. `.nii.gz` is one, and so is the `.jpg.json` of a picture's notes."""
+    dot = path.rfind(".")
+    if dot <= path.rfind("/"):
+        return path
+    if path.endswith(".gz") or (is_image(path[:dot]) and not is_image(path)):
+        return stem_of(path[:dot])
+    return path[:dot]
+
+
+def _first_stem(path: str) -> str:
+    dot = path.find(".", path.rfind("/") + 1)
+    if dot < 0:
+        return path
+    return path[:dot]
+
+
+def grouped(paths: Paths, mains: Mains, *, cuts_at_last_dot: bool = False) -> Groups:
+    """Return the samples that these files make. A file that shares its stem with no main file is in none."""
+    stems = {row: stem_of(path) for row, path in paths.items()}
+    doubt = ""
+    if not cuts_at_last_dot:
+        stems, doubt = _by_first_dot(paths, stems, mains)
+    if len(mains.paths) == len(paths) == len(set(stems.values())) and mains.kind == "image":  # a plain ImageFolder
+        return Groups(list(stems.values()), [{"image": row} for row in paths], doubt)
+    files: dict[str, list[tuple[str, int]]] = defaultdict(list)
+    for row, path in paths.items():
+        files[stems[row]].append((path[len(stems[row]) + 1 :].lower(), row))
+    kept = _with_orphans(files, {stems[row] for row in mains.paths})
+    if mains.kind is None:
+        return Groups(list(kept), list(map(dict, kept.values())), doubt)
+    return _with_media_named(kept, mains, doubt, may_pair=not cuts_at_last_dot)
+
+
+def _by_first_dot(paths: Paths, stems: dict[int, str], mains: Mains) -> tuple[dict[int, str], str]:
+    """Cut names at their first dot where the rest names a field, as in `7.seg.png`, and not in `cat.7.jpg`."""
+    firsts = {row: _first_stem(path) for row, path in paths.items() if "." in stems[row].rpartition("/")[2]}
+    if not firsts:
+        return stems, ""
+    owners = Counter(firsts.get(row, stem) for row, stem in stems.items())
+    by_suffix = defaultdict(list)
+    for row, first in firsts.items():
+        by_suffix[paths[row][len(first) + 1 :]].append(row)
+    has_companion = {stem for row, stem in stems.items() if row not in firsts and row not in mains.paths}
+    doubt = ""
+    for suffix, rows in by_suffix.items():
+        if not any(owners[firsts[row]] > 1 for row in rows) and (len(rows) < len(owners) or is_image(suffix)):
+            continue
+        is_sure = mains.kind is None or all(firsts[row] in has_companion or row not in mains.paths for row in rows)
+        is_word = suffix[0].isalpha() and " " not in suffix
+        if not is_sure and (len(rows) < min(2, len(owners)) or not _may_be_field(rows, firsts, is_word, owners)):
+            continue
+        if not is_sure and not (is_word and len(rows) == len(owners)):
+            doubt = f"{paths[rows[0]]} may be a sample, or the field {suffix!r} of one"
+        stems = stems | {row: firsts[row] for row in rows}
+    return stems, doubt
+
+
+def _may_be_field(rows: list[int], firsts: dict[int, str], is_word: bool, owners: Counter[str]) -> bool:
+    """A number after a dot counts the samples of a word or of a class, as in `cat.7.jpg` and `ant/a1.0.jpg`."""
+    names = [firsts[row].rpartition("/") for row in rows]
+    if is_word:
+        return len(owners) > 1 or bool(_DIGIT.search(names[0][2]))
+    is_in_classes = len({owner.rpartition("/")[0] for owner in owners}) > 1
+    return not is_in_classes and all(_DIGIT.search(name) for _, _, name in names)
+
+
+def _with_orphans(files: Mapping[str, list[tuple[str, int]]], stems: set[str]) -> dict[str, list[tuple[str, int]]]:
+    """Keep the groups of these stems, and numbered ones beside them that have lost their main file."""
+    suffixes = {(stem.rpartition("/")[0], suffix) for stem in stems for suffix, _ in files[stem]}
+
+    def is_sample(stem: str) -> bool:
+        folder, _, name = stem.rpartition("/")
+        return bool(_DIGIT.search(name)) and all((folder, suffix) in suffixes for suffix, _ in files[stem])
+
+    return {stem: own for stem, own in files.items() if stem in stems or is_sample(stem)}
+
+
+def _with_media_named(
+    files: Mapping[str, list[tuple[str, int]]], mains: Mains, doubt: str, *, may_pair: bool
+) -> Groups:
+    """Give each sample's picture or recording one name, whatever its format."""
+    plain = {stem: [(s, row) for s, row in own if row in mains.paths and "." not in s] for stem, own in files.items()}
+    twins = [own for own in plain.values() if len(own) > 1]
+    suffixes = {suffix for own in plain.values() for suffix, _ in own}
+    if may_pair and twins and all(len(own) > 1 for own in files.values()):
+        renamed = dict.fromkeys(suffixes.intersection(_JPEG), "image")
+        samples = [{renamed.get(suffix, suffix): row for suffix, row in own} for own in files.values()]
+        if sum(map(len, samples)) == sum(map(len, files.values())):
+            return Groups(list(files), samples, doubt, has_twins=True)
+    if may_pair and 2 * len(twins) > len(files):
+        doubt = doubt or f"{' and '.join(mains.paths[row] for _, row in twins[0])} may be one sample, or two"
+    name = str(mains.kind)
+    if name != "image" and len(suffixes) == 1:
+        name = suffixes.pop()
+    stems = []
+    samples = []
+    for stem, own in files.items():
+        others = {suffix: row for suffix, row in own if (suffix, row) not in plain[stem]}
+        for sample in [{name: row} | others for _, row in plain[stem]] or [others]:
+            stems.append(stem)
+            samples.append(sample)
+    return Groups(stems, samples, doubt)

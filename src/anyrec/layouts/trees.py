@@ -1,0 +1,339 @@
+"""Sorts a tree of files into samples, the same way in a folder, a zip and a tar."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from anyrec.errors import DataError, FormatError
+from anyrec.keys import as_bytes
+from anyrec.layouts import doubts
+from anyrec.layouts.decide import Ground, Reading, decide
+from anyrec.layouts.labels import class_order, label_in
+from anyrec.layouts.names import is_field_name, is_input_name, is_note, sounds_like_a_batch
+from anyrec.layouts.patterns import Pattern, as_literal
+from anyrec.layouts.splits import one_split, subfolders
+from anyrec.layouts.stems import Groups, Mains, Paths, Sample, grouped, mains_of, stem_of, top_folder
+from anyrec.layouts.templates import MAX_FIELDS, apply_pattern, key_order, names_of
+
+IN_EMPTY_FOLDER = " "  # the name that stands for an empty folder's files
+_ONE_FOLDER = re.compile(r"([^{}*]*/)?\{key\}")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller and the container say about a tree."""
+
+    where: str
+    pattern: str | None = None
+    split: str | None = None
+    is_folder: bool = False  # whose pictures have their paths for keys
+    keeps_top: bool = False  # whether stems keep a folder that holds everything, as WebDataset's do
+    lone_folder_is_class: bool = False  # as other splits or shards show
+    rows: Collection[int] | None = None  # the files that a table names. Doubts then only withhold the labels.
+    archives: Collection[str] = ()  # the folders that are archives inside the tree
+    is_dataset: Callable[[str], bool] = lambda path: False  # by its name
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tree's samples."""
+
+    keys: list[str]
+    samples: list[Sample]
+    by: str  # "stem", "folder" or "pattern": what names the fields
+    labels: list[str] = field(default_factory=list)  # each sample's class, if they have any
+    classes: list[str] = field(default_factory=list)  # sorted, and with the empty folders
+    label_pattern: str = ""  # finds the classes of other splits. Without labels, it finds those beside a lone folder.
+    lone_folder: str = ""
+    split: str | None = None
+
+    @property
+    def fields(self) -> list[str]:
+        """The fields' names, the main one first."""
+        names = list(dict.fromkeys(name for sample in self.samples for name in sample))
+        if self.by == "stem":
+            return sorted(names, key=lambda name: (name != "image", name))
+        return names
+
+
+def read_tree(names: Sequence[str], empty_folders: Sequence[str], request: Request) -> Layout:
+    """Return the samples among these paths, or raise a ChoiceError. Of two equal paths, the later counts."""
+    everything = [*names, *(f"{folder}/{IN_EMPTY_FOLDER}" for folder in empty_folders)]
+    paths = dict(enumerate(everything))
+    if request.rows is not None:
+        paths = {row: names[row] for row in sorted(request.rows)}
+    pattern = request.pattern or ""
+    folder = _ONE_FOLDER.fullmatch(pattern)
+    chosen = None
+    if request.split or not (pattern or request.rows):
+        chosen = _in_split(paths, request)
+    spellings = [paths] if chosen is None else [chosen, {row: paths[row] for row in chosen}]
+    if pattern and not folder:
+        layout = _by_pattern([_files_among(spelled, len(names)) for spelled in spellings], Pattern(pattern), request)
+    else:
+        start = pattern.removesuffix("{key}")
+        inside = ({row: path for row, path in spelled.items() if path.startswith(start)} for spelled in spellings)
+        paths = next(filter(None, inside), {})
+        if start:
+            _in_split(paths, replace(request, split=None))
+        layout = _Tree(paths, len(names), request, everything).decided()
+    if len(layout.fields) > MAX_FIELDS:
+        raise FormatError(f"{request.where}: its files make over {MAX_FIELDS} fields; say what they mean with pattern=")
+    return replace(layout, split=request.split if chosen is not None else None)
+
+
+def _in_split(paths: Paths, request: Request) -> dict[int, str] | None:
+    rows = list(paths)
+    chosen = one_split(list(paths.values()), request.split, request.where)
+    return chosen and {rows[at]: path for at, path in chosen.items()}
+
+
+def _files_among(paths: Paths, count: int) -> dict[int, str]:
+    """Leave out the empty folders, the files that later ones replace, and the notes that are no sample's own."""
+    latest = {path: row for row, path in paths.items() if row < count}
+    notes = list(filter(is_note, latest))
+    if notes:
+        stems = set(map(stem_of, latest.keys() - set(notes)))
+        latest = {path: row for path, row in latest.items() if path not in notes or stem_of(path) in stems}
+    return {row: path for path, row in latest.items()}
+
+
+class _Tree:
+    """Makes the readings of files that no pattern sorts."""
+
+    def __init__(self, paths: Paths, count: int, request: Request, everything: Sequence[str]) -> None:
+        self._request = request
+        self._files = _files_among(paths, count)
+        if not self._files:
+            raise DataError(f"{request.where} holds no files{f' that match {request.pattern}' * bool(request.pattern)}")
+        self._replaced = {row: path for row, path in paths.items() if row < count and row not in self._files}
+        self._empty = [path for row, path in paths.items() if row >= count]
+        if request.rows is not None:  # classes that the table does not name keep their numbers
+            self._empty = list(everything)
+        self._mains = mains_of(self._files)
+        self._top = top_folder(self._mains.paths.values())
+
+    def decided(self) -> Layout:
+        """Return the reading that has a ground."""
+        is_forced = self._request.pattern == "{key}"
+        readings = [self._by_stem(is_forced)]
+        if not is_forced:
+            readings += self._by_folder()
+        if is_forced or self._request.rows is not None:
+            readings = [replace(reading, doubt="") for reading in readings]
+        if any(reading.doubt for reading in readings):
+            readings += [Reading({"pattern": pattern}) for pattern in self._offers()]
+        return decide(self._request.where, readings)
+
+    def _below_top(self) -> list[str]:
+        return [path[len(self._top) :] for path in self._mains.paths.values()]
+
+    def _by_stem(self, is_forced: bool) -> Reading[Layout]:
+        """The reading of ImageFolder and WebDataset: files that share a stem are a sample, and folders are classes."""
+        groups = grouped(self._files, self._mains)
+        below = self._below_top()
+        is_bare = all(len(sample) == 1 for sample in groups.samples)
+        has_folders = any("/" in path for path in below)
+        has_label = any("cls" in sample for sample in groups.samples)
+        no_classes = has_folders and self._against_classes(below, is_bare)
+        if is_forced and all("/" in path for path in below):
+            no_classes = ""
+        doubt = groups.doubt or self._against_leaving_out(groups) or self._against_samples(groups)
+        if not has_label:
+            has_companions = all(not self._mains.paths.keys() >= set(own.values()) for own in groups.samples)
+            doubt = doubt or doubts.against_lone_files(doubts.pairings(below))
+            if no_classes and (is_bare or (self._mains.kind and not has_companions)):  # else it is a WebDataset
+                doubt = doubt or no_classes
+            if groups.has_twins and has_folders and not has_companions:
+                doubt = doubt or f"{groups.stems[0]} is there in two formats, which may be one sample or two"
+        has_views = self._mains.kind and len(self._mains.paths) > len(groups.samples)
+        is_labelled = (has_folders or self._is_lone_class()) and not (no_classes or has_label or has_views)
+        return Reading({}, Ground.CONVENTION, lambda: self._stem_layout(groups, is_labelled), doubt)
+
+    def _is_lone_class(self) -> bool:
+        return self._request.lone_folder_is_class and bool(self._top)
+
+    def _against_classes(self, below: Sequence[str], is_bare: bool) -> str:
+        classes = {path.partition("/")[0] for path in below}
+        archives = [name for name in classes if self._top + name in self._request.archives]
+        if archives and not (is_bare and re.search("[A-Za-z]", "".join(archives))):
+            return f"the archives such as {min(archives)} may be shards, and no classes"
+        others = subfolders(self._files.values())[self._top] - classes
+        return doubts.against_classes(below, others)
+
+    def _against_leaving_out(self, groups: Groups) -> str:
+        used = {row for sample in groups.samples for row in sample.values()}
+        rest = Counter(path[len(stem_of(path)) :] for row, path in self._files.items() if row not in used)
+        for suffix, count in rest.most_common(1):
+            if count > max(len(groups.samples), 2):
+                return f"{count} files that end in {suffix!r} would be left out for {len(groups.samples)} others"
+        return ""
+
+    def _against_samples(self, groups: Groups) -> str:
+        """Files of no known kind may hold many samples each."""
+        if self._mains.kind or any(len(sample) > 1 for sample in groups.samples[:1]):
+            return ""
+        for path in self._mains.paths.values():
+            if self._request.is_dataset(path) or sounds_like_a_batch(path.rpartition("/")[2]):
+                return f"{path} may hold many samples, and be none itself; if so, open it as a file of its own"
+        if len({suffix for sample in groups.samples for suffix in sample}) > 1:
+            return "its files are of several kinds, and do not pair up"
+        return ""
+
+    def _stem_layout(self, groups: Groups, is_labelled: bool) -> Layout:
+        stems, samples = self._with_repeats(groups)
+        top = self._top
+        parent = top[: top[:-1].rfind("/") + 1]
+        is_flat = not any("/" in stem[len(top) :] for stem in stems)
+        if is_flat and is_labelled:
+            top = parent
+        if self._has_paths_for_keys(stems, samples, is_flat and not is_labelled):
+            mains = [self._files[sample.get("image", min(sample.values()))] for sample in samples]
+            order = sorted(range(len(mains)), key=mains.__getitem__)
+            samples = [samples[at] for at in order]
+            stems = [stems[at] for at in order]
+            keys = [mains[at][len(top) :] for at in order]
+        else:
+            keys = [stem[len(top) * (not self._request.keeps_top) :] for stem in stems]
+        layout = Layout(keys, samples, "stem")
+        if is_labelled:
+            return self._labelled(layout, [stem[len(top) :] for stem in stems], top)
+        if is_flat:
+            return replace(layout, label_pattern=_label_pattern(parent), lone_folder=top[len(parent) : -1])
+        return layout
+
+    def _has_paths_for_keys(self, stems: Sequence[str], samples: Sequence[Sample], is_flat: bool) -> bool:
+        """Tell whether samples go by their sorted paths, as in ImageFolder. Saved states depend on each condition."""
+        if self._mains.kind != "image" or self._replaced.keys() & {row for own in samples for row in own.values()}:
+            return False
+        if self._request.is_folder or len(set(stems)) < len(stems):
+            return True
+        has_companions = len(samples) < 0.75 * sum(map(len, samples))
+        has_dots = any("." in stem.rpartition("/")[2] for stem in stems)
+        return not has_companions and (has_dots or not is_flat)
+
+    def _with_repeats(self, groups: Groups) -> tuple[list[str], list[Sample]]:
+        """Add the earlier samples of a key that comes again with all its files, as WebDataset groups neighbours."""
+        found = list(zip(groups.stems, groups.samples, strict=True))
+        earlier = defaultdict(list)
+        for row, path in self._replaced.items():
+            earlier[path].append(row)
+        if not earlier:
+            return groups.stems, groups.samples
+        for stem, sample in list(found):
+            versions = [earlier[self._files[row]] for row in sample.values()]
+            if len(sample) > 1 and len(set(map(len, versions))) == 1:
+                found += [(stem, dict(zip(sample, rows, strict=True))) for rows in zip(*versions, strict=True)]
+        if len(found) > len(groups.stems):
+            found.sort(key=lambda pair: min(pair[1].values()))
+        return [stem for stem, _ in found], [sample for _, sample in found]
+
+    def _labelled(self, layout: Layout, paths: Sequence[str], top: str) -> Layout:
+        labels = [path.partition("/")[0] for path in paths]
+        classes = sorted(subfolders(self._empty).get(top, set()).union(labels))
+        return replace(layout, labels=labels, classes=classes, label_pattern=_label_pattern(top))
+
+    def _by_folder(self) -> Iterator[Reading[Layout]]:
+        """The reading in which sibling folders are fields, as `images` and `labels` are."""
+        mains = self._mains.paths
+        if len(mains) == len(self._files) and not all(
+            map(is_field_name, subfolders(mains.values()).get(self._top, "."))
+        ):
+            return
+        names = {stem_of(path).rpartition("/")[2] for path in mains.values()}
+        related = {row: path for row, path in self._files.items() if stem_of(path).rpartition("/")[2] in names}
+        top = top_folder(related.values())
+        by_folder: dict[str, dict[int, str]] = defaultdict(dict)
+        for row, path in related.items():
+            by_folder[path[len(top) :].rpartition("/")[0].partition("/")[0]][row] = path
+        with_mains = [name for name, own in by_folder.items() if not mains.keys().isdisjoint(own)]
+        is_proved = len(with_mains) == 1
+        if "" in with_mains or not (is_proved or all(map(is_field_name, with_mains))):
+            return
+        with_mains.sort(key=lambda name: (-len(mains.keys() & by_folder[name]), not is_input_name(name), name))
+        others = sorted(by_folder.keys() - {"", *with_mains})
+        samples = _paired({name: by_folder[name] for name in (*with_mains, *others)}, self._mains)
+        if samples:
+            inner = top_folder(by_folder[with_mains[0]].values())
+            ground = Ground.PROVED if is_proved else Ground.NAMED
+            yield Reading({}, ground, lambda: self._folder_layout(samples, inner, is_proved))
+
+    def _folder_layout(self, samples: dict[str, Sample], inner: str, may_have_classes: bool) -> Layout:
+        keys = key_order(list(samples))
+        layout = Layout(keys, [samples[key] for key in keys], "folder")
+        if may_have_classes and any("/" in key for key in keys) and not doubts.against_classes(keys, ()):
+            return self._labelled(layout, keys, inner)
+        return layout
+
+    def _offers(self) -> list[str]:
+        """Return the patterns that may be meant, the likeliest first."""
+        below = self._below_top()
+        found = doubts.pairings(below)
+        likely = [pairs.pattern.text for pairs in found if doubts.against_lone_files([pairs])]
+        unlikely = [pairs.pattern.text for pairs in found][:1]
+        usual = doubts.class_patterns(below)
+        if usual[0].startswith("{key"):
+            likely += unlikely
+        groups = grouped(self._files, self._mains)
+        if groups.doubt or groups.has_twins:
+            likely.append("{key}.{field:name}")
+            usual.append("{key}*")
+        offers = [as_literal(self._top) + pattern for pattern in (*likely[:2], *usual, *unlikely)]
+        for suffix, count in Counter(path[len(stem_of(path)) :] for path in self._files.values()).most_common(1):
+            if count > len(self._mains.paths):
+                top = as_literal(top_folder(path for path in self._files.values() if path.endswith(suffix)))
+                offers[:0] = [f"{top}{{label}}/{{key:name}}{suffix}", f"{top}{{key}}{suffix}"]
+        return offers
+
+
+def _label_pattern(top: str) -> str:
+    return as_literal(top) + "{label}/{key}"
+
+
+def _paired(by_folder: dict[str, dict[int, str]], mains: Mains) -> dict[str, Sample] | None:
+    """Return the samples of the first folder with their files in the others, if that accounts for all main files."""
+    samples: dict[str, Sample] = {}
+    for number, (folder, own) in enumerate(by_folder.items()):
+        start = len(top_folder(own.values()))
+        suffixes = {row: "" if row in mains.paths else path[len(stem_of(path)) :].lower() for row, path in own.items()}
+        has_several = len(set(suffixes.values())) > 1
+        for row, path in own.items():
+            key = stem_of(path)[start:]
+            if not number:
+                samples.setdefault(key, {})
+            name = folder + suffixes[row] * has_several
+            if key in samples and name not in samples[key]:
+                samples[key][name] = row
+            elif row in mains.paths:
+                return None
+    first = next(iter(by_folder))
+    if all(name.startswith(first + ".") or name == first for sample in samples.values() for name in sample):
+        return None
+    return samples
+
+
+def _by_pattern(spellings: Sequence[Paths], pattern: Pattern, request: Request) -> Layout:
+    """Sort the files as the caller says. With `split`, the pattern may leave the split's folder out."""
+    matching = ({row: path for row, path in paths.items() if pattern.match(as_bytes(path))} for paths in spellings)
+    paths = next(filter(None, matching), spellings[-1])
+    mains = mains_of(paths)
+    companions: dict[int, Sample] = {}
+    if not pattern.has_field and (mains.kind or pattern.has_label):
+        groups = grouped(paths, mains, cuts_at_last_dot=True)
+        companions = {row: sample for sample in groups.samples for row in sample.values() if row in mains.paths}
+        paths = mains.paths
+    rows = list(paths)
+    template = apply_pattern(names_of(list(paths.values())), pattern.text, request.where)
+    columns = zip(*(column.tolist() for column in template.fields.values()), strict=True)
+    samples = [{name: rows[at] for name, at in zip(template.fields, own, strict=True) if at >= 0} for own in columns]
+    keys = [key.decode(errors="surrogateescape") for key in template.keys.stored()]
+    if not pattern.has_field:
+        keys = [paths[sample[""]] for sample in samples]
+    layout = Layout(keys, samples, "pattern")
+    if companions:
+        layout = Layout(keys, [companions[sample[""]] for sample in samples], "stem")
+    if not pattern.has_label:
+        return layout
+    labels = [str(label_in(pattern, paths[next(iter(sample.values()))])) for sample in samples]
+    return replace(layout, labels=labels, classes=class_order(pattern, labels), label_pattern=pattern.text)
