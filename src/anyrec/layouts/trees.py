@@ -143,7 +143,7 @@ class _Tree:
         if not has_label:
             has_companions = all(not self._mains.paths.keys() >= set(own.values()) for own in groups.samples)
             doubt = doubt or doubts.against_lone_files(doubts.pairings(below))
-            if no_classes and (is_bare or (self._mains.kind and not has_companions)):  # else it is a WebDataset
+            if no_classes and any(len(sample) == 1 for sample in groups.samples):  # else it is a WebDataset
                 doubt = doubt or no_classes
             if groups.has_twins and has_folders and not has_companions:
                 doubt = doubt or f"{groups.stems[0]} is there in two formats, which may be one sample or two"
