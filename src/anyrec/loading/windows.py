@@ -52,6 +52,8 @@ def window_plan(source: Source, batch_size: int, budget: int = DEFAULT_WINDOW_BY
     A window that touches most chunks costs the same whatever its size, so it takes the whole budget.
     """
     cost = source.cost
+    if len(source.info.origins) > 1:  # joining the shards' parts copies them
+        budget //= 2
     batches = window_size(batch_size * cost.sample_bytes, budget, most=None)
     touched = batches * batch_size * max(cost.samples_per_chunk.values(), default=0)
     if touched >= len(source):

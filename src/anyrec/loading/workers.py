@@ -109,6 +109,8 @@ class _Worker:
         if os.getpid() == self._owner:  # a later fork may collect this object
             self._process.kill()
             self._process.join()
+            with suppress(ValueError):  # where SIGCHLD is ignored, it never learns of the end
+                self._process.close()  # an error's frames may keep this object, and its pipes
         self._connection.close()
         for arena in self._arenas:
             arena.close()
