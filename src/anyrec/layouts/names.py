@@ -39,6 +39,22 @@ TARGETS = (
     "hq",
 )
 
+# With a number, as in demo_7 and layer_7, these name one sample or one field of all.
+SAMPLES = (
+    "sample|example|item|image|img|frame|patch|tile|slice|scene|clip|video|case|demo|episode|traj|trajectory|event|utt"
+    "|mol|id"
+)
+COLUMNS = "feat|feats|feature|features|field|col|column|var|layer|ch|chan|channel|band|dim|attr|sensor|level|f|v|x|y"
+# Groups and arrays that describe the data, where they are not as long as it is.
+METADATA_GROUPS = "meta|metadata|meta_data|config|settings|stats|statistics"
+NAME_LISTS = "classes|list_classes|(?:class|label|category|feature)_?names|categories|vocab|vocabulary|synsets"
+# Records that describe the others. The first are whole keys, and the second their last words.
+USUAL_KEYS = ("__keys__", "__len__", "length", "num_examples", "num-samples", "num_samples", "metadata")
+BOOKKEEPING = (
+    "len(?:gth)?s?|size|count|total|num|keys|ids|index|info|meta(?:data)?|config|version|shape|dtype"
+    "|class(?:es|names)|names|mean|std|stats|attrs|attributes|description|format|nextid|vocab"
+)
+
 # Systems and tools leave these behind, as they do hidden files.
 LITTER = (
     "__MACOSX",
@@ -76,6 +92,39 @@ DOCUMENT_SUFFIXES = (
 _LITTER = re.compile(rf"(?:^|/)(?:\.(?!\.?(?:/|$))|(?:{'|'.join(map(re.escape, LITTER))})(?:/|$))", re.IGNORECASE)
 _NOTE = re.compile(rf"(?:.*/)?(?:{'|'.join(NOTES)}|__\w+__)(?:\.(?:txt|md|rst|html|pdf|cff))?", re.IGNORECASE)
 _FIELD_NAME = re.compile(rf"(?:({'|'.join(INPUTS)})|{'|'.join(TARGETS)})s?", re.IGNORECASE)
+_SAMPLE = re.compile(
+    rf"(?:(?:.*[_ -])?(?:{SAMPLES})[_ -]?)?\d+(?:[_-]\d+)*"
+    r"|(?=.*\d).*(?:[0-9a-f]{8}|\d{6}).*",  # a long id
+    re.IGNORECASE,
+)
+_COLUMN = re.compile(rf"(?:.*[_/ -])?(?:{COLUMNS})[_ -]?\d+", re.IGNORECASE)
+_METADATA = re.compile(rf"(?:.*/)?(?:_*(?:{METADATA_GROUPS})_*/.*|{NAME_LISTS})", re.IGNORECASE)
+_BOOKKEEPING = re.compile(
+    rf"(?:.*[_./ -])?(?:{BOOKKEEPING})|num[_-]\w+"
+    r"|_*(?:n|nb|num|total)[_-]?(?:samples|examples|images|imgs|items|records|entries|frames|classes|data)",
+    re.IGNORECASE,
+)
+
+
+def is_sample_name(path: str) -> bool:
+    """Tell whether a path ends in a number, a long id, a file's name, or a sample's word with a number."""
+    name = path.rpartition("/")[2]
+    return bool(_SAMPLE.fullmatch(name)) or name.lower().endswith((*IMAGE_SUFFIXES, *SOUND_SUFFIXES, *VIDEO_SUFFIXES))
+
+
+def is_column_name(path: str) -> bool:
+    """Tell whether a path ends in a field's word with a number."""
+    return bool(_COLUMN.fullmatch(path))
+
+
+def is_metadata_name(path: str) -> bool:
+    """Tell whether an array is a list of names, or lies in a group of metadata."""
+    return bool(_METADATA.fullmatch(path))
+
+
+def is_bookkeeping_name(key: str) -> bool:
+    """Tell whether a record is named for a count or another fact of the whole database."""
+    return bool(_BOOKKEEPING.fullmatch(key))
 
 
 def is_litter(path: str) -> bool:
@@ -147,6 +196,22 @@ _NO_CLASS = re.compile(
     re.IGNORECASE,
 )
 _BATCH = re.compile(r"(?<![a-z])(?:batch|shard|chunk|part|ubyte)(?![a-z])", re.IGNORECASE)
+_ANY_SPLIT = re.compile(r"[-_. ]?(?:{})".format("|".join(sorted(_SPLIT_OF, key=len, reverse=True))), re.IGNORECASE)
+_LABELS = re.compile("label|target|annot|caption", re.IGNORECASE)
+
+
+def without_split_word(name: str) -> str:
+    """Return a name that speaks of a split as it is in all splits: `x` for `x_train`, and `X` for `Xtr`."""
+    name = _spelled_out(name)
+    for found in _ANY_SPLIT.finditer(name):
+        if split_of(found[0]) == split_of(name):
+            return (name[: found.start()] + name[found.end() :]).strip("-_.: ")
+    return name
+
+
+def sounds_like_labels(name: str) -> bool:
+    """Tell whether a record's name suggests that it holds something of each sample."""
+    return bool(_LABELS.search(name))
 
 
 def split_of(name: str) -> str | None:
