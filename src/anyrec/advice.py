@@ -23,16 +23,16 @@ MAX_FOLLOW_UPS = 2  # a choice of split may leave the axis open
 
 def tried(choices: Sequence[Choice], trial: Trial) -> list[tuple[Choice, str]]:
     """Return the choices that open, with what each gives. `trial` opens the whole input with some keywords."""
-    calls: list[tuple[Choice, str]] = []
+    calls: dict[tuple[str, str], tuple[Choice, str]] = {}
     for choice in choices[:MAX_TRIALS]:
         for whole, source in _working(choice, trial, MAX_FOLLOW_UPS, every=not calls):
             is_far_fetched = bool(calls) and len(source) == 1 and "split" not in whole
-            is_new = all(known != whole for known, _ in calls)
-            if is_new and len(repr(whole)) <= MAX_CALL_CHARACTERS and not is_far_fetched:
-                calls.append((whole, _summary(source, whole)))
+            if len(repr(whole)) <= MAX_CALL_CHARACTERS and not is_far_fetched:
+                gives = _summary(source, whole)
+                calls.setdefault((gives, repr((whole.get("split"), source.location(0)))), (whole, gives))
         if len(calls) >= MAX_CALLS:
             break
-    return calls[:MAX_CALLS]
+    return list(calls.values())[:MAX_CALLS]
 
 
 def _working(choice: Choice, trial: Trial, follow_ups: int, *, every: bool) -> Iterator[tuple[Choice, Source]]:

@@ -2,19 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from anyrec.keys import as_bytes
 from anyrec.layouts.decide import listed
-from anyrec.layouts.names import sounds_like_a_field, split_of, unlike_classes
+from anyrec.layouts.names import TRAINING, is_input_name, is_only_a_split, sounds_like_a_field, split_of, unlike_classes
 from anyrec.layouts.pairing import Pairing, pairing, probed_rows
-from anyrec.layouts.patterns import Pattern
+from anyrec.layouts.patterns import Pattern, as_literal
 from anyrec.layouts.splits import subfolders
 from anyrec.layouts.stems import stem_of
 from anyrec.layouts.templates import SEPARATORS
 
 MAX_ENDINGS = 8
-MAX_FOLDERS = 4  # that are offered one by one
+FEW_FOLDERS = 4  # are offered one by one
 _ENDING = re.compile(r"(?:[-_ ][A-Za-z][A-Za-z0-9]*)+$")
 _WORD = re.compile("[A-Za-z]{2}")
 _CITYSCAPES = "_leftImg8bit"
@@ -37,17 +37,32 @@ def against_classes(paths: Sequence[str], others: Collection[str]) -> str:
         return f"the classes may be folders such as {inner[0]}, or those inside them"
     if others and min(others) < max(classes):
         return f"{min(others)} holds no samples, and would shift the labels if it counted as a class"
-    stems = {stem_of(path) for path in paths[:1]}
-    if any(stem.endswith(_CITYSCAPES) for stem in stems) or _count_the_samples(classes, paths):
+    if _only_sort(classes, paths):
         return f"{listed(sorted(classes))} may only sort the files, and be no classes"
     return ""
 
 
-def _count_the_samples(folders: Collection[str], paths: Sequence[str]) -> bool:
-    """Tell whether each folder is named after the number of a file in it, as FFHQ's `01000/01000.png` is."""
+def _only_sort(folders: Collection[str], paths: Sequence[str]) -> bool:
+    """Tell Cityscapes' cities, and folders that are named after their first file, as FFHQ's `01000/01000.png` is."""
+    if stem_of(paths[0]).endswith(_CITYSCAPES):
+        return True
     if not all(name.isdigit() and len(name) > 2 for name in folders):
         return False
     return set(map(stem_of, paths)) >= {f"{name}/{name}" for name in folders}
+
+
+def against_one_split(others: Iterable[str]) -> str:
+    """Say which of the files that are no samples seem to list several splits."""
+    by_split = {split_of(name): name for name in (path.rpartition("/")[2] for path in others)}
+    by_split.pop(None, None)
+    if len(by_split) < 2:
+        return ""
+    return f"{listed(by_split.values())} may say which of its files are for training, and which are held out"
+
+
+def holds_out(paths: Sequence[str]) -> bool:
+    """Tell whether one of the first folders is named like a held-out split."""
+    return any(is_only_a_split(name) and split_of(name) not in TRAINING for name in subfolders(paths).get("", ()))
 
 
 def pairings(paths: Sequence[str]) -> list[Pairing]:
@@ -105,13 +120,15 @@ def class_patterns(paths: Sequence[str]) -> list[str]:
     if not names:
         return without_labels
     with_labels = ["{label}/{key}"]
-    if any(len(inner) > 1 for folder, inner in folders.items() if folder) or max(map(len, names)) == 1:
+    inner = {name for folder, own in folders.items() if folder and len(own) > 1 for name in own}
+    if inner or max(map(len, names)) == 1:
         with_labels.insert(0, "{label:long}/{key}")
     sizes = Counter(path.partition("/")[0] for path in paths if "/" in path)
-    apart = [f"{name}/{{key}}" for name, _ in sizes.most_common(MAX_FOLDERS)]
+    apart = [f"{as_literal(name)}/{{key}}" for name, _ in sizes.most_common(2)]
+    inputs = [f"{{key}}/{name}/*" for name in sorted(inner) if is_input_name(name)]
     odd = unlike_classes(names)
-    if len(odd) == len(names) or any(stem_of(path).endswith(_CITYSCAPES) for path in paths[:1]):
-        return without_labels + apart[:2] + with_labels
-    if odd and len(names) <= MAX_FOLDERS:
-        return apart[:2] + with_labels + without_labels
-    return with_labels + without_labels + apart[:1]
+    if len(odd) == len(names) or all(map(split_of, names)) or _only_sort(names, paths):
+        return without_labels + apart + with_labels
+    if odd and len(names) <= FEW_FOLDERS:
+        return apart + with_labels + without_labels
+    return inputs + with_labels + without_labels

@@ -32,6 +32,7 @@ TARGETS = (
     "annotation",
     "segmentationclass",
     "segmentationobject",
+    "trimap",
     "depth",
     "target",
     "gt",

@@ -110,18 +110,20 @@ def _by_first_dot(paths: Paths, stems: dict[int, str], mains: Mains) -> tuple[di
     by_suffix = defaultdict(list)
     for row, first in firsts.items():
         by_suffix[paths[row][len(first) + 1 :]].append(row)
-    has_companion = {stem for row, stem in stems.items() if row not in firsts and row not in mains.paths}
+    has_companion = {
+        stem for row, stem in stems.items() if row not in firsts and not (mains.kind and row in mains.paths)
+    }
     doubt = ""
     for suffix, rows in by_suffix.items():
         if not any(owners[firsts[row]] > 1 for row in rows) and (len(rows) < len(owners) or is_image(suffix)):
             continue
-        is_sure = mains.kind is None or all(firsts[row] in has_companion or row not in mains.paths for row in rows)
+        is_sure = all(firsts[row] in has_companion or row not in mains.paths for row in rows)
         is_word = suffix[0].isalpha() and " " not in suffix
         if not is_sure and (len(rows) < min(2, len(owners)) or not _may_be_field(rows, firsts, is_word, owners)):
             continue
         if not is_sure and not (is_word and len(rows) == len(owners)):
             doubt = f"{paths[rows[0]]} may be a sample, or the field {suffix!r} of one"
-        stems = stems | {row: firsts[row] for row in rows}
+        stems |= {row: firsts[row] for row in rows}
     return stems, doubt
 
 

@@ -2,15 +2,15 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from anyrec.errors import DataError, FormatError
 from anyrec.keys import as_bytes
 from anyrec.layouts import doubts
-from anyrec.layouts.decide import Ground, Reading, decide
+from anyrec.layouts.decide import AmbiguousError, Choice, Ground, Mixing, Reading, decide
 from anyrec.layouts.labels import class_order, label_in
-from anyrec.layouts.names import is_field_name, is_input_name, is_note, sounds_like_a_batch
+from anyrec.layouts.names import ALL_SPLITS, TABLE_SUFFIXES, is_field_name, is_input_name, is_note, sounds_like_a_batch
 from anyrec.layouts.patterns import Pattern, as_literal
 from anyrec.layouts.splits import one_split, subfolders
 from anyrec.layouts.stems import Groups, Mains, Paths, Sample, grouped, mains_of, stem_of, top_folder
@@ -52,9 +52,9 @@ class Layout:
     def fields(self) -> list[str]:
         """The fields' names, the main one first."""
         names = list(dict.fromkeys(name for sample in self.samples for name in sample))
-        if self.by == "stem":
-            return sorted(names, key=lambda name: (name != "image", name))
-        return names
+        if self.by == "folder":
+            return names
+        return sorted(names, key=lambda name: (name not in ("image", ""), not is_input_name(name), name))
 
 
 def read_tree(names: Sequence[str], empty_folders: Sequence[str], request: Request) -> Layout:
@@ -116,15 +116,22 @@ class _Tree:
 
     def decided(self) -> Layout:
         """Return the reading that has a ground."""
-        is_forced = self._request.pattern == "{key}"
+        request = self._request
+        is_forced = request.pattern == "{key}"
         readings = [self._by_stem(is_forced)]
         if not is_forced:
             readings += self._by_folder()
-        if is_forced or self._request.rows is not None:
+        if is_forced or request.rows is not None:
             readings = [replace(reading, doubt="") for reading in readings]
-        if any(reading.doubt for reading in readings):
-            readings += [Reading({"pattern": pattern}) for pattern in self._offers()]
-        return decide(self._request.where, readings)
+        if readings[-1].doubt:
+            readings += map(Reading, self._offers())
+        layout = decide(request.where, readings)
+        if not (request.pattern or request.split or request.rows):
+            used = {row for sample in layout.samples for row in sample.values()}
+            doubt = doubts.against_one_split(path for row, path in self._files.items() if row not in used)
+            if doubt:
+                raise AmbiguousError(f"{request.where}: {doubt}", [Mixing(split=ALL_SPLITS)])
+        return layout
 
     def _below_top(self) -> list[str]:
         return [path[len(self._top) :] for path in self._mains.paths.values()]
@@ -175,8 +182,12 @@ class _Tree:
         if self._mains.kind or any(len(sample) > 1 for sample in groups.samples[:1]):
             return ""
         for path in self._mains.paths.values():
-            if self._request.is_dataset(path) or sounds_like_a_batch(path.rpartition("/")[2]):
-                return f"{path} may hold many samples, and be none itself; if so, open it as a file of its own"
+            if (
+                self._request.is_dataset(path)
+                or path.endswith(TABLE_SUFFIXES[1:])
+                or sounds_like_a_batch(path.rpartition("/")[2])
+            ):
+                return f"{path} may hold many samples, and be none itself; unpack it, and open it by itself"
         if len({suffix for sample in groups.samples for suffix in sample}) > 1:
             return "its files are of several kinds, and do not pair up"
         return ""
@@ -199,7 +210,7 @@ class _Tree:
         layout = Layout(keys, samples, "stem")
         if is_labelled:
             return self._labelled(layout, [stem[len(top) :] for stem in stems], top)
-        if is_flat:
+        if is_flat and not (self._request.pattern or "").startswith(top):
             return replace(layout, label_pattern=_label_pattern(parent), lone_folder=top[len(parent) : -1])
         return layout
 
@@ -234,30 +245,37 @@ class _Tree:
         classes = sorted(subfolders(self._empty).get(top, set()).union(labels))
         return replace(layout, labels=labels, classes=classes, label_pattern=_label_pattern(top))
 
-    def _by_folder(self) -> Iterator[Reading[Layout]]:
-        """The reading in which sibling folders are fields, as `images` and `labels` are."""
+    def _by_folder(self) -> list[Reading[Layout]]:
+        """The reading in which folders are fields, as `images` and `labels` are."""
         mains = self._mains.paths
-        if len(mains) == len(self._files) and not all(
-            map(is_field_name, subfolders(mains.values()).get(self._top, "."))
-        ):
-            return
+        has_field_names = any(map(is_field_name, subfolders(mains.values()).get(self._top, ())))
+        if len(mains) == len(self._files) and not has_field_names:
+            return []
         names = {stem_of(path).rpartition("/")[2] for path in mains.values()}
         related = {row: path for row, path in self._files.items() if stem_of(path).rpartition("/")[2] in names}
-        top = top_folder(related.values())
+        start = len(top_folder(related.values()))
+        folders = {row: path[start:].rpartition("/")[0] for row, path in related.items()}
+        outer = {row: folder.partition("/")[0] for row, folder in folders.items()}
+        return self._with_fields(outer) or self._with_fields(folders)
+
+    def _with_fields(self, folders: Paths) -> list[Reading[Layout]]:
+        """Return the reading in which each file belongs to the field of this folder, if it has a ground."""
+        mains = self._mains.paths
         by_folder: dict[str, dict[int, str]] = defaultdict(dict)
-        for row, path in related.items():
-            by_folder[path[len(top) :].rpartition("/")[0].partition("/")[0]][row] = path
+        for row, folder in folders.items():
+            by_folder[folder][row] = self._files[row]
         with_mains = [name for name, own in by_folder.items() if not mains.keys().isdisjoint(own)]
         is_proved = len(with_mains) == 1
-        if "" in with_mains or not (is_proved or all(map(is_field_name, with_mains))):
-            return
+        if "" in with_mains or not (is_proved or all(is_field_name(name.rpartition("/")[2]) for name in with_mains)):
+            return []
         with_mains.sort(key=lambda name: (-len(mains.keys() & by_folder[name]), not is_input_name(name), name))
         others = sorted(by_folder.keys() - {"", *with_mains})
         samples = _paired({name: by_folder[name] for name in (*with_mains, *others)}, self._mains)
-        if samples:
-            inner = top_folder(by_folder[with_mains[0]].values())
-            ground = Ground.PROVED if is_proved else Ground.NAMED
-            yield Reading({}, ground, lambda: self._folder_layout(samples, inner, is_proved))
+        if not samples:
+            return []
+        inner = top_folder(by_folder[with_mains[0]].values())
+        ground = Ground.PROVED if is_proved else Ground.NAMED
+        return [Reading({}, ground, lambda: self._folder_layout(samples, inner, is_proved))]
 
     def _folder_layout(self, samples: dict[str, Sample], inner: str, may_have_classes: bool) -> Layout:
         keys = key_order(list(samples))
@@ -266,8 +284,11 @@ class _Tree:
             return self._labelled(layout, keys, inner)
         return layout
 
-    def _offers(self) -> list[str]:
+    def _offers(self) -> list[Choice]:
         """Return the patterns that may be meant, the likeliest first."""
+        groups = grouped(self._files, self._mains)
+        if self._against_samples(groups):
+            return []
         below = self._below_top()
         found = doubts.pairings(below)
         likely = [pairs.pattern.text for pairs in found if doubts.against_lone_files([pairs])]
@@ -275,7 +296,8 @@ class _Tree:
         usual = doubts.class_patterns(below)
         if usual[0].startswith("{key"):
             likely += unlikely
-        groups = grouped(self._files, self._mains)
+        if likely:
+            usual.sort(key=lambda pattern: pattern.startswith("{key"))
         if groups.doubt or groups.has_twins:
             likely.append("{key}.{field:name}")
             usual.append("{key}*")
@@ -284,7 +306,10 @@ class _Tree:
             if count > len(self._mains.paths):
                 top = as_literal(top_folder(path for path in self._files.values() if path.endswith(suffix)))
                 offers[:0] = [f"{top}{{label}}/{{key:name}}{suffix}", f"{top}{{key}}{suffix}"]
-        return offers
+        if self._request.split or not doubts.holds_out(below):
+            return [{"pattern": pattern} for pattern in offers]
+        apart = [pattern for pattern in offers if not pattern.startswith(as_literal(self._top) + "{")]
+        return [*({"pattern": pattern} for pattern in apart), *(Mixing(pattern=p) for p in offers if p not in apart)]
 
 
 def _label_pattern(top: str) -> str:
@@ -302,12 +327,12 @@ def _paired(by_folder: dict[str, dict[int, str]], mains: Mains) -> dict[str, Sam
             key = stem_of(path)[start:]
             if not number:
                 samples.setdefault(key, {})
-            name = folder + suffixes[row] * has_several
+            name = folder.rpartition("/")[2] + suffixes[row] * has_several
             if key in samples and name not in samples[key]:
                 samples[key][name] = row
             elif row in mains.paths:
                 return None
-    first = next(iter(by_folder))
+    first = next(iter(by_folder)).rpartition("/")[2]
     if all(name.startswith(first + ".") or name == first for sample in samples.values() for name in sample):
         return None
     return samples
