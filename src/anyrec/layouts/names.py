@@ -55,6 +55,11 @@ BOOKKEEPING = (
     "len(?:gth)?s?|size|count|total|num|keys|ids|index|info|meta(?:data)?|config|version|shape|dtype"
     "|class(?:es|names)|names|mean|std|stats|attrs|attributes|description|format|nextid|vocab"
 )
+# Tables with these names give each sample's split by its number: CUB-200-2011's, and CelebA's.
+SPLIT_TABLES = {"train_test_split": ("test", "train"), "list_eval_partition": ("train", "val", "test")}
+# The Hub's folders have a table of this name, whose column `file_name` names the files.
+HUB_TABLE = "metadata"
+HUB_COLUMN = "file_name"
 
 # Systems and tools leave these behind, as they do hidden files.
 LITTER = (
