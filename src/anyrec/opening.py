@@ -232,6 +232,8 @@ def _open_parts(locations: Sequence[Location], options: Options, dialect: str | 
             raise UsageError("index= belongs to one RecordIO file, but several were named")
         if options.as_stored:  # for a copy, which may take one pass more
             files = list(map(uncompressed, files))
+        if len(locations) > 1 or len(files) > 1:  # a table names the keys of all shards together
+            options = replace(options, table=())
         opened = [open_container(container_of(file, index), options, dialect) for file in files]
         if is_listed:
             opened = _without_linked(opened)

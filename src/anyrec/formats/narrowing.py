@@ -1,4 +1,4 @@
-"""Applies `split=` to the samples of any format, where the format itself had no use for it."""
+"""Applies `table=` and `split=` to the samples of any format, where the format itself had no use for them."""
 
 import numpy as np
 
@@ -12,6 +12,10 @@ from anyrec.threads import Pool
 
 def narrowed(source: Source, options: Options) -> Source:
     """Return the samples that the options choose among those of all files."""
+    if options.table and not source.info.hints.follows_table:
+        from anyrec.formats.shared.tables import by_keys
+
+        source = by_keys(source, options)
     if options.split in (None, ALL_SPLITS) or source.info.split:
         return source
     return _by_column(source, str(options.split))

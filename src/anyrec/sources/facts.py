@@ -39,6 +39,7 @@ class DialectHints:
     find_version: Callable[[], str] | None = None  # of the many files that they lie in, which takes a while
     digest: str | None = None  # tells these samples from others, where the data file's own digest does not
     numbers_classes: bool = False  # whether the labels come from names, so that `Options.classes` can renumber them
+    follows_table: bool = False  # whether the samples are a table's rows already
 
 
 def _distinct(lists: Iterable[Sequence[str]]) -> list[str]:

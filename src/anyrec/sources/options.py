@@ -82,6 +82,7 @@ class WithOptions(View):
         # These may hold credentials. They only lead to files, which have their own names and versions.
         options.pop("storage_options", None)
         options["index"] = bool(self._options.index)
+        options["table"] = self._hints.digest  # which has its content
         if isinstance(self._options.sample_axis, Mapping):
             options["sample_axis"] = dict(self._options.sample_axis)
         return self.origin.dialect, self._decoding, options, self.info.classes  # an empty folder is a class too

@@ -4,9 +4,10 @@ import enum
 import math
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
-from anyrec.errors import DataError
+from anyrec.errors import DataError, with_location
 
 _INT = re.compile(r"[+-]?(0|[1-9]\d{0,17})", re.ASCII)
 _FLOAT = re.compile(r"[+-]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf|nan", re.ASCII | re.IGNORECASE)
@@ -158,6 +159,24 @@ class Column:
         if self.name != "label" or not number.is_integer():  # a label 3.0 is the class 3
             self._has_fractions = True
         return _form_of_decimal(text)
+
+
+def values_of(name: str, cells: list[str], lines: Sequence[int], delimiter: str, where: str) -> list[Any]:
+    """Return a whole column's values, with None for empty cells. Where numbers are in doubt, they stay text."""
+    column = Column(name, delimiter, None)
+    distinct = dict(zip(cells, lines, strict=True))
+    for cell, line in distinct.items():
+        column.note(cell, line)
+    parse: Callable[[str], Any] = str
+    try:
+        if column.holds_numbers:
+            column.check(())
+            parse = column.parse
+    except DataError as error:
+        if name == "label":
+            raise with_location(error, where) from None
+    values = {cell: parse(cell) for cell in distinct if cell.strip()}
+    return list(map(values.get, cells))
 
 
 def _form_of_decimal(text: str) -> Form:

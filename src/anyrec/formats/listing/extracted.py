@@ -15,7 +15,7 @@ import numpy as np
 from anyrec.codecs import field_values
 from anyrec.codecs.image_files import file_type
 from anyrec.errors import DataError, wrap_parse_errors
-from anyrec.formats.listing.lists import Parser, Row, Spelling, Table
+from anyrec.formats.listing.lists import Content, Parser, Row, Spelling, Table
 from anyrec.schema import Key, Kind, Picture
 
 TABLE = "samples.csv"
@@ -99,6 +99,11 @@ def schema_for(path: Path, root: Path, spelling: Spelling) -> Schema | None:
         if path.name == TABLE and stream.read(len(_TABLE_START)) == _TABLE_START:
             return PICTURES_ONLY
     return None
+
+
+def wrote(content: Content) -> bool:
+    """Tell whether a table is that of `extract`."""
+    return content.name.endswith(TABLE) and content.data.startswith(_TABLE_START)
 
 
 class ExtractedTable(Table):

@@ -1,6 +1,7 @@
-"""Reads lists of files: im2rec's `.lst`, and CSV or TSV with a `path` column."""
+"""Reads lists of files: im2rec's `.lst`, and lines of cells such as CSV and TSV."""
 
 import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,8 +19,14 @@ from anyrec.formats.listing.columns import Column
 from anyrec.schema import Key
 
 TITLE_LINES = 50
+# The ways in which blanks part cells. A caption or a path may hold some itself.
+BLANKS: dict[str, Callable[[str], list[str]]] = {
+    "blanks": str.split,
+    "the first blank": lambda text: text.split(None, 1),
+    "the last blank": lambda text: text.rsplit(None, 1),
+}
 _DOUBLED_QUOTE = re.compile(r'"[^"]*(""[^"]*)+"')
-_FILE_NAME = re.compile(r".+\.[A-Za-z]\w{1,4}")
+FILE_NAME = re.compile(r".+\.[A-Za-z]\w{1,4}")
 
 
 class Row(NamedTuple):
@@ -44,10 +51,24 @@ class Spelling:
     quotes: Literal["keep", "strip"] | None = None
 
 
+@dataclass(frozen=True)
+class Content:
+    """A list that was read from an archive, a server or a disk."""
+
+    name: str
+    data: bytes
+    folder: str = ""  # where it lies, if inside the dataset
+
+    def __str__(self) -> str:
+        return self.name
+
+
 @contextmanager
-def _text(path: Path) -> Iterator[TextIO]:
+def text_of(path: Path | Content) -> Iterator[TextIO]:
+    """Open a list as text."""
+    binary = path.open("rb") if isinstance(path, Path) else io.BytesIO(path.data)
     try:
-        with path.open(encoding="utf-8-sig", newline="") as stream:
+        with io.TextIOWrapper(binary, encoding="utf-8-sig", newline="") as stream:
             yield stream
     except UnicodeDecodeError as error:
         raise DataError(
@@ -63,7 +84,7 @@ def relative(path: str) -> str:
 class Lst:
     """im2rec's list, whose lines are `index TAB label [TAB label ...] TAB path`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | Content) -> None:
         self._path = path
         self._has_vectors = False
         self._has_fractions = False
@@ -71,7 +92,7 @@ class Lst:
 
     def rows(self) -> Iterator[Row]:
         """Yield the rows, and note what their cells look like."""
-        with _text(self._path) as stream:
+        with text_of(self._path) as stream:
             for line, text in enumerate(stream, 1):
                 cells = [cell.strip().strip('"') for cell in text.strip().split("\t")]
                 if any(cells):
@@ -110,53 +131,31 @@ class MalformedError(DataError):
     """The list's quotes do not follow the rules of CSV."""
 
 
-class Table:
-    """A CSV or TSV list with a column `path`.
+class Head(NamedTuple):
+    """How a list's lines are to be read."""
 
-    A column holds numbers if its cells do. `text` and the columns in `spelling.texts` always hold text.
-    """
+    line: int  # the last before the rows
+    delimiter: str
+    names: list[str]
+    path_at: int
+    is_spaced: bool  # whether a blank follows each delimiter
 
-    def __init__(self, path: Path, spelling: Spelling) -> None:
+
+class Grid:
+    """The cells of a list, however a program or a spreadsheet has quoted and padded them."""
+
+    def __init__(self, path: Path | Content, spelling: Spelling, head: Head) -> None:
         self._path = path
         self._spelling = spelling
-        self._header_line, self._delimiter, header = self._find_header()
-        self._is_spaced = header.count(self._delimiter) == header.count(f"{self._delimiter} ") > 0
-        self.names = _header_names(header, self._delimiter)
+        self._head = head
+        self._delimiter = head.delimiter
+        self.names = head.names
         repeated = [name for name, times in Counter(self.names).items() if name and times > 1]
         if repeated:
             raise DataError(f"{path} has two columns named {repeated[0]!r}; rename one")
         self._width = max(at for at, name in enumerate(self.names) if name) + 1
-        self._fields = [name for name in self.names if name not in ("", "path", "key")]
-        texts = {"text", *map(str.lower, spelling.texts)}
-        self._columns = [Column(name, self._delimiter, spelling.decimal) for name in self._fields if name not in texts]
 
-    def rows(self) -> Iterator[Row]:
-        """Yield the rows, and note what their cells look like."""
-        for line, cells in self._cells():
-            for column in self._columns:
-                column.note(cells[column.name], line)
-            yield self._row(line, cells)
-
-    def parsers(self) -> dict[str, Parser]:
-        """Return for each column the function that makes a value of a cell. Call it after the last row."""
-        parsers: dict[str, Parser] = dict.fromkeys(self._fields, str)
-        numeric = [column for column in self._columns if column.holds_numbers]
-        marks: set[str] = set()
-        for column in numeric:
-            marks |= column.decimal_marks
-        for column in numeric:
-            try:
-                column.check(marks)
-            except DataError as error:
-                raise with_location(error, str(self._path)) from None
-            parsers[column.name] = column.parse
-        return parsers
-
-    def _row(self, line: int, cells: dict[str, str]) -> Row:
-        path = relative(cells["path"])
-        return Row(path, cells.get("key", path).strip(), {name: cells[name] for name in self._fields}, line)
-
-    def _cells(self) -> Iterator[tuple[int, dict[str, str]]]:
+    def cells(self) -> Iterator[tuple[int, dict[str, str]]]:
         """Yield each row's first line, and its cells by column."""
         for line, cells in self._records(quoted=self._is_quoted()):
             if not "".join(cells).strip() or _names(cells) == self.names:
@@ -170,31 +169,19 @@ class Table:
                 raise self._unclear_quote(line, "opens a cell that runs on over what look like further rows")
             yield line, dict(zip(self.names, cells + [""] * self._width, strict=False))
 
-    def _find_header(self) -> tuple[int, str, str]:
-        """Return the header's line number, its delimiter and its text."""
-        delimiters = ",;\t|"
-        if self._path.suffix.lower() == ".tsv":
-            delimiters = "\t,;|"
-        with _text(self._path) as stream:
-            for line, text in enumerate(islice(stream, TITLE_LINES), 1):
-                for delimiter in delimiters:
-                    if "path" in _header_names(text, delimiter):
-                        return line, delimiter, text
-        raise DataError(f"{self._path} has no header with a column `path` in its first {TITLE_LINES} lines; add one")
-
     def _records(self, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
         """Yield the first line and the cells of each record below the header."""
-        with _text(self._path) as stream:
-            lines = islice(stream, self._header_line, None)
-            line = self._header_line + 1
+        with text_of(self._path) as stream:
+            lines = islice(stream, self._head.line, None)
+            line = self._head.line + 1
             if not quoted:
-                yield from enumerate((text.rstrip("\r\n").split(self._delimiter) for text in lines), line)
+                yield from enumerate((split(text, self._delimiter) for text in lines), line)
                 return
-            reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._is_spaced, strict=True)
+            reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._head.is_spaced, strict=True)
             try:
                 for cells in reader:
                     yield line, cells
-                    line = self._header_line + 1 + reader.line_num
+                    line = self._head.line + 1 + reader.line_num
             except csv.Error as error:
                 raise MalformedError(
                     f"{self._path}, line {line} is not well-formed CSV ({error}). "
@@ -203,17 +190,18 @@ class Table:
 
     def _is_quoted(self) -> bool:
         """Tell whether quotation marks enclose cells. They do in CSV, but only some programs write a TSV so."""
+        if self._delimiter in BLANKS:
+            return False
         if self._spelling.quotes:
             return self._spelling.quotes == "strip"
         if self._delimiter not in "\t|":
             return True
         first_quote = None
-        path_at = self.names.index("path")
         for line, cells in self._records(quoted=False):
             for at, cell in enumerate(cells):
                 if not cell.startswith('"'):
                     continue
-                if at == path_at and _FILE_NAME.fullmatch(cell.strip('"')):
+                if at == self._head.path_at and FILE_NAME.fullmatch(cell.strip('"')):
                     return True
                 if _DOUBLED_QUOTE.fullmatch(cell):
                     return True
@@ -238,7 +226,7 @@ class Table:
             return False
         for text in cell.splitlines():
             parts = text.split(self._delimiter)
-            if len(parts) > 1 and any(_FILE_NAME.fullmatch(part.strip()) for part in parts):
+            if len(parts) > 1 and any(FILE_NAME.fullmatch(part.strip()) for part in parts):
                 return True
         return False
 
@@ -249,10 +237,80 @@ class Table:
         )
 
 
+class Table(Grid):
+    """A CSV or TSV list with a column `path`.
+
+    A column holds numbers if its cells do. `text` and the columns in `spelling.texts` always hold text.
+    """
+
+    def __init__(self, path: Path, spelling: Spelling) -> None:
+        super().__init__(path, spelling, _find_header(path))
+        self._fields = [name for name in self.names if name not in ("", "path", "key")]
+        texts = {"text", *map(str.lower, spelling.texts)}
+        self._columns = [Column(name, self._delimiter, spelling.decimal) for name in self._fields if name not in texts]
+
+    def rows(self) -> Iterator[Row]:
+        """Yield the rows, and note what their cells look like."""
+        for line, cells in self.cells():
+            for column in self._columns:
+                column.note(cells[column.name], line)
+            yield self._row(line, cells)
+
+    def parsers(self) -> dict[str, Parser]:
+        """Return for each column the function that makes a value of a cell. Call it after the last row."""
+        parsers: dict[str, Parser] = dict.fromkeys(self._fields, str)
+        numeric = [column for column in self._columns if column.holds_numbers]
+        marks: set[str] = set()
+        for column in numeric:
+            marks |= column.decimal_marks
+        for column in numeric:
+            try:
+                column.check(marks)
+            except DataError as error:
+                raise with_location(error, str(self._path)) from None
+            parsers[column.name] = column.parse
+        return parsers
+
+    def _row(self, line: int, cells: dict[str, str]) -> Row:
+        path = relative(cells["path"])
+        return Row(path, cells.get("key", path).strip(), {name: cells[name] for name in self._fields}, line)
+
+
+def _find_header(path: Path) -> Head:
+    with text_of(path) as stream:
+        for line, text in enumerate(islice(stream, TITLE_LINES), 1):
+            for delimiter in delimiters_for(path.name):
+                names = _names(unquoted(text, delimiter))
+                if "path" in names:
+                    return Head(line, delimiter, names, names.index("path"), is_spaced(text, delimiter))
+    raise DataError(f"{path} has no header with a column `path` in its first {TITLE_LINES} lines; add one")
+
+
+def delimiters_for(name: str) -> str:
+    """Return the marks that may part a list's cells, the likeliest first."""
+    if name.lower().endswith(".tsv"):
+        return "\t,;|"
+    return ",;\t|"
+
+
+def is_spaced(text: str, delimiter: str) -> bool:
+    """Tell whether a blank follows each delimiter of a line."""
+    return text.count(delimiter) == text.count(f"{delimiter} ") > 0
+
+
+def split(text: str, delimiter: str) -> list[str]:
+    """Return a line's cells, with any quotation marks left in them."""
+    if delimiter in BLANKS:
+        return BLANKS[delimiter](text.strip())
+    return text.rstrip("\r\n").split(delimiter)
+
+
+def unquoted(text: str, delimiter: str) -> list[str]:
+    """Return a single line's cells, however sloppy its quotation marks are."""
+    if delimiter in BLANKS:
+        return [cell.strip('"') for cell in split(text, delimiter)]
+    return next(csv.reader([text[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
+
+
 def _names(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
-
-
-def _header_names(text: str, delimiter: str) -> list[str]:
-    reader = csv.reader([text[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
-    return _names(next(reader, []))

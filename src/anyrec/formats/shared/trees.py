@@ -13,6 +13,8 @@ from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.members import Members
 from anyrec.formats.registry import container_of, naming
 from anyrec.formats.shared.nested import Nested
+from anyrec.formats.shared.tables import by_files
+from anyrec.formats.shared.tree_lists import TreeLists
 from anyrec.formats.shared.tree_source import tree_source
 from anyrec.layouts.labels import classes_by_split, numbered
 from anyrec.layouts.names import is_note, unlike_classes
@@ -41,12 +43,26 @@ class Tree(Dialect):
         return Evidence(Strength.FALLBACK, "files that share a stem are a sample, and folders are classes or fields")
 
     def open(self, container: Members, options: Options) -> Source:
-        return open_tree(container, options)
+        members = _unpacked(container.with_replaced())
+        lists = TreeLists(members, options)
+        tables = lists.chosen()
+        if tables:
+            return by_files(members, tables, options, open_tree)
+        if lists.leave_doubt():
+            raise lists.refusal(open_tree)
+        return open_tree(members, options)
+
+
+def _unpacked(members: Members) -> Members:
+    """Return the files with those of the archives that hold the samples."""
+    archives = members.remember("archives", lambda: np.array(archives_among(members.paths()), np.int64))
+    if len(archives):
+        return Nested(members, archives, _open_archive)
+    return members
 
 
 def open_tree(members: Members, options: Options, rows: Collection[int] | None = None) -> Source:
     """Return the samples of a tree, or of those of its `rows` that a table names."""
-    members = members.with_replaced()
     request = Request(
         members.file.name,
         options.pattern,
@@ -58,8 +74,6 @@ def open_tree(members: Members, options: Options, rows: Collection[int] | None =
         is_dataset=naming().is_data,
     )
     table = _laid_out(members, request)
-    if "archives" in table:
-        return open_tree(Nested(members, table["archives"], _open_archive), options, rows)
     about = json.loads(table["about"].item())
     by_split = members.folders_beside(about["label_pattern"].partition("{")[0]) | about["by_split"]
     if _is_a_class(about["lone_folder"], [options.classes, *by_split.values()]):
@@ -96,9 +110,6 @@ def _is_a_class(folder: str, known: list[Collection[str]]) -> bool:
 def _laid_out(members: Members, request: Request) -> dict[str, Array]:
     def build() -> dict[str, Array]:
         paths = members.paths()
-        archives = archives_among(paths)
-        if archives and not members.archives:
-            return {"archives": np.array(archives)}
         return _as_arrays(members, paths, read_tree(paths, members.empty_folders, request))
 
     rows = request.rows and xxhash.xxh3_64_hexdigest(np.array(sorted(request.rows)).tobytes())

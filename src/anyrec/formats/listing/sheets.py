@@ -1,0 +1,211 @@
+"""Reads a table of any kind into columns, and finds the files that its cells name."""
+
+import io
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import PurePosixPath
+from typing import Any
+
+from anyrec.errors import DataError, wrap_parse_errors
+from anyrec.formats.listing import extracted, lists
+from anyrec.formats.listing.columns import values_of
+from anyrec.formats.listing.lists import BLANKS, FILE_NAME, Content, Grid, Head, Lst, Spelling
+from anyrec.layouts.names import HUB_COLUMN, is_image
+from anyrec.layouts.stems import stem_of
+
+PATH_COLUMNS = ("path", HUB_COLUMN)
+PROBED_LINES = 2 * lists.TITLE_LINES
+PROBED_BYTES = 1 << 20
+_AROUND_A_NAME = re.compile(r'^"?(?:\.{0,2}/)*|#\d+$|"$')  # Flickr8k numbers its captions as `a.jpg#0`
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
+_PART_OF_A_NAME = re.compile(r"[\d/\\]")
+
+
+class Names:
+    """Finds files by any trailing part of their paths. The `mains` are found without their suffixes too."""
+
+    def __init__(self, paths: Mapping[int, str], mains: Iterable[int]) -> None:
+        self.paths = paths
+        self._stems = {row: stem_of(paths[row]) for row in mains}
+        self._depth = max((path.count("/") for path in paths.values()), default=0)
+        self._indexes: dict[tuple[int, bool], Mapping[str, list[int]]] = {}
+
+    def find(self, cell: object) -> Sequence[int]:
+        """Return the rows of the files that a cell may mean."""
+        if not isinstance(cell, str | int):
+            return ()
+        name = _AROUND_A_NAME.sub("", str(cell).strip().replace("\\", "/"))
+        found = self._ending_in(name, is_stem=False) or self._ending_in(name, is_stem=True)
+        if not found and is_image(name):  # the key of a packed picture often lacks the suffix
+            return self._ending_in(stem_of(name), is_stem=False)
+        return found
+
+    def _ending_in(self, name: str, *, is_stem: bool) -> Sequence[int]:
+        parts = name.count("/") + 1
+        if parts > self._depth + 1:
+            return ()
+        if (parts, is_stem) not in self._indexes:
+            index = self._indexes[parts, is_stem] = defaultdict(list)
+            for row, path in (self._stems if is_stem else self.paths).items():
+                index["/".join(path.rsplit("/", parts)[-parts:])].append(row)
+        return self._indexes[parts, is_stem].get(name, ())
+
+
+@dataclass
+class Sheet:
+    """A table's cells, by column."""
+
+    content: Content
+    lines: Sequence[int]
+    columns: dict[str, list[Any]]
+    delimiter: str | None = None  # None where the cells have types of their own
+    has_header: bool = True
+
+    def where(self, row: int) -> str:
+        """Say where a row is, for messages."""
+        return f"{self.content}, line {self.lines[row]}"
+
+    def values(self, name: str) -> list[Any]:
+        """Return a column's values, with None for those that are missing."""
+        if self.delimiter is None:
+            return self.columns[name]
+        values = values_of(name, self.columns[name], self.lines, self.delimiter, str(self.content))
+        if extracted.wrote(self.content):
+            return [extracted.unescaped(value) if isinstance(value, str) else value for value in values]
+        return values
+
+
+def read_sheet(content: Content, names: Names) -> Sheet:
+    """Read a table as its suffix says. Each kind has a branch here."""
+    suffix = PurePosixPath(content.name).suffix.lower()
+    if suffix == ".parquet":
+        return _parquet(content)
+    if suffix == ".jsonl":
+        return _json_lines(content)
+    if suffix == ".lst" and re.match(rb'\W*[\d.]+"?\t.*\t', content.data):
+        listed = Lst(content)
+        rows = list(listed.rows())
+        parse = listed.parsers()["label"]
+        columns = {"path": [row.path for row in rows], "label": [parse(row.cells["label"]) for row in rows]}
+        return Sheet(content, [row.line for row in rows], columns)
+    head, has_header = _head(content, names)
+    lines: list[int] = []
+    sheet = Sheet(content, lines, {name: [] for name in head.names if name}, head.delimiter, has_header)
+    for line, cells in Grid(content, Spelling(), head).cells():
+        lines.append(line)
+        for name, column in sheet.columns.items():
+            column.append(cells[name])
+    return sheet
+
+
+def _parquet(content: Content) -> Sheet:
+    try:
+        import pyarrow.parquet as pq
+    except ImportError:
+        raise DataError(f"{content} needs pyarrow; run: pip install 'anyrec[parquet]'") from None
+    with wrap_parse_errors(content.name):
+        table = pq.ParquetFile(io.BytesIO(content.data)).read(use_threads=False)
+        return Sheet(content, range(1, len(table) + 1), table.to_pydict())
+
+
+def _json_lines(content: Content) -> Sheet:
+    rows = {}
+    with lists.text_of(content) as stream:
+        for line, text in enumerate(stream, 1):
+            if text.strip():
+                with wrap_parse_errors(f"{content}, line {line}"):
+                    rows[line] = {**json.loads(text)}
+    names = dict.fromkeys(name for row in rows.values() for name in row)
+    return Sheet(content, list(rows), {name: [row.get(name) for row in rows.values()] for name in names})
+
+
+def _head(content: Content, names: Names) -> tuple[Head, bool]:
+    """Work out from the first lines how all are to be read, and tell whether they have a header."""
+    with lists.text_of(content) as stream:
+        texts = {line: text for line, text in enumerate(islice(stream, PROBED_LINES), 1) if text.strip(",;| \t\r\n")}
+    delimiters = [*lists.delimiters_for(content.name), *BLANKS]
+    delimiter = max(delimiters, key=lambda delimiter: _fitness(texts.values(), delimiter, names))
+    cells = {line: lists.unquoted(text, delimiter) for line, text in texts.items()}
+    naming = [line for line in cells if any(map(names.find, cells[line]))]
+    lines = [line for line in cells if line in naming or not texts[line].lstrip().startswith("#")]
+    if not lines:
+        raise DataError(f"{content} has no rows; name another table")
+    body = naming or lines[1:] or lines
+    rows = [cells[line] for line in body]
+    width = 1 + max(at for row in rows for at, cell in enumerate(row) if cell.strip() or not at)
+    rows = [row + [""] * width for row in rows]
+    path_at = max(range(width), key=lambda at: len({row[at] for row in rows if names.find(row[at])}))
+    spaced = lists.is_spaced(texts[body[0]], delimiter)
+    for line in reversed(lines[: lines.index(body[0])]):
+        header = [cell.strip().lower() for cell in cells[line]]
+        if 1 < len(header) == width - 1:  # CelebA's has no cell for the files
+            header.insert(0, "")
+        if len(header) >= width and _is_header(header, rows, path_at):
+            header[path_at] = header[path_at] or "path"
+            return Head(line, delimiter, header, path_at, spaced), True
+    return Head(lines[0] - 1, delimiter, [f"column{at + 1}" for at in range(width)], path_at, spaced), False
+
+
+def _fitness(texts: Iterable[str], delimiter: str, names: Names) -> tuple[int, int]:
+    """Return how many lines name a file if they are split so, and how many of those have the same several cells."""
+    rows = [lists.unquoted(text, delimiter) for text in texts]
+    naming = [row for row in rows if any(map(names.find, row))]
+    widths = Counter(len(row) for row in naming or rows if len(row) > 1)
+    return len(naming), max(widths.values(), default=0)
+
+
+def _is_header(cells: list[str], rows: list[list[str]], path_at: int) -> bool:
+    """Tell whether a line is unlike the rows below it. A row whose file is missing must not pass for a header."""
+    if cells[path_at] in ("", *PATH_COLUMNS):
+        return True
+    if FILE_NAME.fullmatch(cells[path_at]):
+        return False
+    above_numbers = [cell for cell, *column in zip(cells, *rows, strict=False) if all(map(_NUMBER.fullmatch, column))]
+    if above_numbers:
+        return not any(map(_NUMBER.fullmatch, above_numbers))
+    names = [row[path_at] for row in rows]
+    if all(map(FILE_NAME.fullmatch, names)):
+        return True
+    return any(map(_PART_OF_A_NAME.search, names)) and not _PART_OF_A_NAME.search(cells[path_at])
+
+
+def lists_samples(content: Content, names: Names) -> bool:
+    """Tell from its start whether most rows of a file name samples, and several."""
+    if not content.name.lower().endswith(".parquet"):
+        start = content.data[:PROBED_BYTES].decode("utf-8-sig", "replace").splitlines()[:PROBED_LINES]
+        content = replace(content, data="\n".join(start).encode())
+    try:
+        columns = read_sheet(content, names).columns.values()
+    except DataError:  # which must not hide a list
+        words = re.split(r'[\s,;|"]+', content.data[:PROBED_BYTES].decode(errors="replace"))
+        return len(set(filter(names.find, words))) > 1
+    for cells in columns:
+        naming = list(filter(names.find, cells[:PROBED_LINES]))
+        if len(set(naming)) > 1 and 2 * len(naming) > len(cells[:PROBED_LINES]):
+            return True
+    return False
+
+
+def path_columns(sheet: Sheet, names: Names) -> list[str]:
+    """Return the column that names the samples, if there is one, and then the further ones that hold paths."""
+    counts = {}
+    paths = []
+    for name, cells in sheet.columns.items():
+        distinct = {cell for cell in cells if isinstance(cell, str | int) and cell != ""}
+        naming = list(filter(names.find, distinct))
+        counts[name] = len(naming)
+        if 2 * sum(bool(FILE_NAME.fullmatch(str(cell).strip())) for cell in naming) > len(distinct):
+            paths.append(name)
+    most = max(counts.values(), default=0)
+    best = [name for name in PATH_COLUMNS if name in counts][:1] or [
+        name for name in counts if counts[name] == most > 0
+    ]
+    best = [name for name in best if name in paths][:1] or best
+    for other in best[1:]:
+        if list(map(names.find, sheet.columns[other])) != list(map(names.find, sheet.columns[best[0]])):
+            raise DataError(f"{sheet.content}: both {best[0]!r} and {other!r} name files; call the right column `path`")
+    return list(dict.fromkeys([*best[:1], *paths]))
