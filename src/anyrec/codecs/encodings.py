@@ -136,9 +136,9 @@ def _contents(data: bytes) -> Iterator[str]:
         yield codec
     if _JSON_START.match(data):
         yield JSON
-    if data.startswith((b"\x08", b"\x22")):  # the tags of `channels` and `data`
+    if protobuf.DATUM_START.match(data):
         yield DATUM
-    if data.startswith(b"\x0a"):
+    if protobuf.ANNOTATED_DATUM_START.match(data):
         yield ANNOTATED_DATUM
     if _NUMBER.fullmatch(data):
         yield NUMBER
