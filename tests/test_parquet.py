@@ -108,8 +108,9 @@ def test_class_names_stay_with_their_column(tmp_path):
     path = with_classes(tmp_path / "a.parquet", {"label": [0, 1], "source": [1, 0]}, source="xy")
     assert anyrec.open(path).classes is None
     assert anyrec.open(path, fields=["source"]).classes == ["x", "y"]
-    with pytest.raises(anyrec.DataError, match="class names of source"):
-        anyrec.convert(path, tmp_path / "b.parquet")
+    anyrec.convert(path, tmp_path / "b.rec")
+    copy = anyrec.open(tmp_path / "b.rec")
+    assert (copy.classes, copy.schema["label"].classes, copy.schema["source"].classes) == (None, None, ("x", "y"))
     anyrec.convert(with_classes(path, {"id": [5, 6], "labels": [1, 0]}, labels="xy"), tmp_path / "b.parquet")
     features = json.loads(pq.read_schema(tmp_path / "b.parquet").metadata[b"huggingface"])["info"]["features"]
     assert features == {"labels": {"_type": "ClassLabel", "names": ["x", "y"]}}

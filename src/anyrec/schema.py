@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
+Path: TypeAlias = tuple[str, ...]  # the names that lead to a member of nested dicts
 Key: TypeAlias = int | str | bytes
 Kind: TypeAlias = Literal["picture", "array", "number", "text", "bytes", "object"]
 Column: TypeAlias = Array | list[Any]
@@ -62,6 +63,21 @@ class Picture:
     style: DecodeOptions = DecodeOptions()  # noqa: RUF009
 
 
+class PictureList(list[Any]):
+    """A list as it is stored, with images inside that are not decoded yet. Each is a dict with its `bytes`."""
+
+    styles: Mapping[Path, DecodeOptions]  # where the images are, and how they are decoded
+
+
+class PictureDict(dict[str, Any]):
+    """The same for a dict."""
+
+    styles: Mapping[Path, DecodeOptions]
+
+
+UNDECODED = frozenset({Picture, PictureList, PictureDict})
+
+
 @dataclass(frozen=True)
 class Field:
     """Describes what a field holds.
@@ -72,6 +88,8 @@ class Field:
         shape: The shape of one sample's value, or None where samples may differ.
         mask: Whether its images hold class ids.
         optional: Whether a join leaves it out unless every file has it.
+        classes: The names of its labels, where the file declares them for this field.
+        member_classes: The same for labels inside its dicts, by the member's dotted name, such as "category".
 
     Example:
         >>> ds.schema["label"].kind, ds.schema["label"].dtype
@@ -83,6 +101,8 @@ class Field:
     shape: Shape | None = None
     mask: bool = False
     optional: bool = False
+    classes: tuple[str, ...] | None = field(default=None, repr=False)
+    member_classes: Mapping[str, tuple[str, ...]] | None = field(default=None, repr=False, hash=False)
 
     def __str__(self) -> str:
         words: list[str] = ["mask" if self.mask else self.kind]

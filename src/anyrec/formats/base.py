@@ -107,6 +107,9 @@ class Format(ABC, Generic[Opened]):
         """Return the dialects that detection chooses among, which the caller's `options` may narrow for `container`."""
         return self.dialects()
 
+    def agree(self, containers: Sequence[Opened]) -> None:
+        """Let the `containers` that make one dataset learn of each other, before any dialect reads them."""
+
     def check_detectable(self, container: Opened) -> None:
         """Raise if detection would take the file in `container` for something that it is not."""
 

@@ -10,6 +10,7 @@ from anyrec.metadata.manifest import Manifest
 from anyrec.metadata.table import Metadata
 from anyrec.schema import Options
 from anyrec.sources.base import Source
+from anyrec.sources.declared import Declared
 from anyrec.sources.verified import VerifiedSource
 from anyrec.storage.file import File
 from anyrec.writing.sink import Sink
@@ -48,6 +49,8 @@ class WritableFormat(Format[Opened]):
         source = VerifiedSource(inline, metadata, container.file.name, checksums=options.checksums)
         if ForTraining.suits(source) and not options.as_stored:
             return DLoc.name, ForTraining(source)
+        if manifest.features:
+            return manifest.dialect, Declared(source, options)
         return manifest.dialect, source
 
     def index_keys(self, file: File, manifest: Manifest) -> Iterator[int | None]:

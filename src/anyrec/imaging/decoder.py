@@ -18,11 +18,12 @@ from anyrec.imaging.slots import Slots
 from anyrec.imaging.user_calls import call_seeded, seed_globals
 from anyrec.imaging.values import AsPixels, Normalized, as_pillow, as_pixels, without_pillow
 from anyrec.ops import Apply, Normalize, Op
-from anyrec.schema import Absent, Column, Field, Picture
+from anyrec.schema import UNDECODED, Absent, Column, DecodeOptions, Field, Path, Picture
 from anyrec.threads import SERIAL, Pool
 
 SMALL_PIXELS = 1 << 14
 MAX_IN_TASK = 128  # handing a task to a thread costs as much as decoding a small image
+ONLY_A_PATH = "an image is only a path, and anyrec reads no other files for it; embed the images' bytes"
 UINT8 = np.dtype(np.uint8)
 
 
@@ -139,6 +140,8 @@ class ColumnDecoder:
                 return value.pixels()
             if type(value) is Picture:
                 return pixels_of(value)
+            if type(value) in UNDECODED:
+                return _decoded_inside(value, value.styles)
         except DataError as error:
             raise located(error, self.location(at)) from None
         if type(value) is Normalized:
@@ -195,9 +198,11 @@ def decoded_apart(values: Column, location: Callable[[int], str], pool: Pool) ->
 
     def decode_at(at: int) -> Any:
         value = values[at]
-        if type(value) is not Picture:
+        if type(value) not in UNDECODED:
             return value
         try:
+            if type(value) is not Picture:
+                return _decoded_inside(value, value.styles)
             jpeg = plain_jpeg(value)
             pixels = jpeg and jpeg.decode(jpeg.header.height)
             return owned(pixels_of(value) if pixels is None else pixels)
@@ -208,6 +213,21 @@ def decoded_apart(values: Column, location: Callable[[int], str], pool: Pool) ->
         return list(map(decode_at, range(len(values))))
     parts = pool.map(lambda span: list(map(decode_at, span)), pool.slices(len(values)))
     return [value for part in parts for value in part]
+
+
+def _decoded_inside(value: Any, styles: Mapping[Path, DecodeOptions], path: Path = ()) -> Any:
+    """Return lists and dicts with the images at these paths decoded."""
+    if isinstance(value, list):
+        return [_decoded_inside(item, styles, path) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if path not in styles:
+        return {name: _decoded_inside(item, styles, (*path, name)) for name, item in value.items()}
+    if not isinstance(value.get("bytes"), bytes):
+        raise DataError(ONLY_A_PATH)
+    if styles[path].mode == "encoded":
+        return value["bytes"]
+    return owned(pixels_of(Picture(value["bytes"], style=styles[path])))
 
 
 def needs_picture(field: Field | None, first_op: object) -> bool:

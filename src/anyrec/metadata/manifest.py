@@ -87,7 +87,7 @@ class Manifest:
     command: str | None = None  # a digest by which a conversion in place knows its own result
     skipped: int | None = None
     data_bytes: int | None = None  # the size of the data file, where a sidecar holds the manifest
-    features: Mapping[str, Any] | None = None  # the Hub's descriptions of fields of sounds, videos and other files
+    features: Mapping[str, Any] | None = None  # the Hub's descriptions of labels, nested images and other files
 
     @classmethod
     def parse(cls, text: bytes, file_name: str) -> Self:

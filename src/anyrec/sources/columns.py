@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anyrec.imaging.stacking import common_dtype
-from anyrec.schema import Array, Column, Picture
+from anyrec.schema import UNDECODED, Array, Column
 
 
 def joined(parts: Sequence[Column]) -> Column:
@@ -27,4 +27,4 @@ def picked(column: Column, index: Array) -> Column:
 
 def has_images(column: Column) -> bool:
     """Tell whether the column holds images that are not decoded yet."""
-    return isinstance(column, list) and Picture in map(type, column)
+    return isinstance(column, list) and not UNDECODED.isdisjoint(map(type, column))

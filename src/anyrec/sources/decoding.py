@@ -8,7 +8,7 @@ import numpy as np
 from anyrec.imaging.decoder import ColumnDecoder, decoded_apart
 from anyrec.imaging.seeded import SeededOp
 from anyrec.imaging.stacking import stack
-from anyrec.schema import Absent, Array, Column, Columns, Field, Picture
+from anyrec.schema import Absent, Array, Column, Columns, Field
 from anyrec.sources.columns import has_images
 from anyrec.threads import Pool
 
@@ -48,7 +48,7 @@ def to_samples(source: "Source", columns: Columns, positions: Array, pool: Pool)
     for name, column in columns.items():
         if not isinstance(column, list):
             column = as_python_numbers(column)
-        elif Picture in map(type, column):
+        elif has_images(column):
             column = decoded_apart(column, lambda at: source.location(positions[at]), pool)
         for at, sample in enumerate(samples):
             value = column[at]

@@ -64,7 +64,7 @@ class SourceInfo:
     split: str | None = None  # the one that `split=` chose inside the files
     metadata: Sequence[str] = ()  # the records, variables or attributes that only describe the dataset
     inferred: Sequence[str] = ()  # a line for each thing that was worked out and not stated
-    features: Mapping[str, Any] = field(default_factory=dict)  # the Hub's, of fields of sounds, videos and other files
+    features: Mapping[str, Any] = field(default_factory=dict)  # the Hub's, of labels, nested images and other files
     manifest: Manifest | None = None  # of a single file that anyrec wrote
     maps: Sequence[UserFunction] = ()  # the user's functions that reading runs
     hints: DialectHints = field(default_factory=DialectHints)

@@ -18,12 +18,14 @@ from anyrec.formats.members import MODE_PROBES, are_masks, usual_mode
 from anyrec.formats.parquet.footer import reading
 from anyrec.formats.parquet.partitions import partition_of
 from anyrec.formats.parquet.reader import Convert, Parquet, rows_of
+from anyrec.imaging.decoder import ONLY_A_PATH
 from anyrec.keys import ByteKeys, as_bytes, byte_keys
 from anyrec.lazy import cached_property
 from anyrec.metadata.manifest import Manifest
 from anyrec.metadata.table import SIDECAR_SUFFIX
 from anyrec.schema import Array, Column, Columns, DecodeOptions, Field, Key, Options, Picture, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source
+from anyrec.sources.declared import Declared, leaves
 from anyrec.sources.facts import DialectHints, ReadCost, SourceInfo
 from anyrec.threads import SERIAL, Pool
 
@@ -43,10 +45,10 @@ class ColumnsDialect(Dialect):
 
     def open(self, container: Parquet, options: Options) -> Source:
         with wrap_parse_errors(container.file.name):
-            features = _features_of(container)
+            stated = _features_of(container)
+            features = {name: feature for name, feature in stated.items() if isinstance(feature, dict)}
+            described = {name: feature for name, feature in stated.items() if _says_more(feature)}
             kinds = {name: feature.get("_type") for name, feature in features.items()}
-            labels = [name for name in kinds if kinds[name] == "ClassLabel" and features[name].get("names")]
-            named = {name: list(map(str, features[name]["names"])) for name in labels}
             types = {field.name: field.type for field in container.schema if field.name != KEY_COLUMN}
             settings = _settings_of(container)
         if len(types) + (KEY_COLUMN in container.schema.names) < len(container.schema):
@@ -69,31 +71,33 @@ class ColumnsDialect(Dialect):
                 if kinds.get(name) != "Image" and infer_encoding(files) != Encoding(IMAGE):
                     continue
                 decoding[name] = DecodeOptions(_mode_of(container, name, files), exif=True)
-                is_mask = are_masks(name, files)
+                is_mask = are_masks(name, files) and features.get(name, {}).get("mode") != "RGB"
             schema[name] = Field("picture")
             converters[name] = _pictures
             if name in unsettled and options.exif is None:
                 converters[name] = _upright_pictures
             if is_mask:
                 masks.append(name)
-        named = {name: named[name] for name in wanted if name in named}
-        label = "label" if "label" in wanted or len(named) != 1 else next(iter(named))
         source = _ColumnSource(container, schema, converters, partition_of(container.file.name, types), wanted)
         source.info = SourceInfo(
             keyed=KEY_COLUMN in container.schema.names,
-            left_out=[f"the class names of {name}" for name in named if name != label],
-            features=media,
+            features=media | {name: described[name] for name in wanted if name in described},
             hints=DialectHints(decoding, masks),
-            find_classes=lambda: named.get(label),
         )
-        return source
+        return Declared(source, options)
 
 
-def _features_of(container: Parquet) -> dict[str, dict[str, Any]]:
+def _says_more(feature: Any) -> bool:
+    """Tell whether a feature has class names, a mode or nested images, none of which a column's type shows."""
+    if any(label.get("names") for _, label in leaves(feature, "ClassLabel")):
+        return True
+    return any(image is not feature or image.get("mode") for _, image in leaves(feature, "Image"))
+
+
+def _features_of(container: Parquet) -> dict[str, Any]:
     """Return what the Hub's metadata says of each column."""
     stated = json.loads((container.schema.metadata or {}).get(HUB_METADATA, b"{}"))
-    features = (stated.get("info") or {}).get("features") or {}
-    return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
+    return dict((stated.get("info") or {}).get("features") or {})
 
 
 def _settings_of(container: Parquet) -> dict[str, tuple[DecodeOptions, bool]]:
@@ -110,7 +114,8 @@ def _unsettled_images(container: Parquet) -> list[str]:
     if list(container.schema.metadata or {}) != [HUB_METADATA] or not len(container):
         return []
     with reading(container.file.name):
-        kinds = {name: feature.get("_type") for name, feature in _features_of(container).items()}
+        features = _features_of(container)
+        kinds = {name: feature.get("_type") for name, feature in features.items() if isinstance(feature, dict)}
         images = [name for name in container.schema.names if kinds.get(name) == "Image"]
         if not images or not set(kinds.values()) <= {"Image", "ClassLabel"}:
             return []
@@ -226,6 +231,8 @@ def is_file_struct(kind: Any) -> bool:
 
 
 def _field_of(kind: Any) -> Field:
+    if isinstance(kind, pa.FixedShapeTensorType) and _is_number(kind.value_type):
+        return replace(_field_of(kind.storage_type), shape=tuple(kind.shape[axis] for axis in _axes(kind)))
     kind = getattr(kind, "storage_type", kind)
     if pa.types.is_dictionary(kind):
         return _field_of(kind.value_type)
@@ -246,8 +253,17 @@ def _field_of(kind: Any) -> Field:
     return Field("object")
 
 
+def _axes(tensor: Any) -> Sequence[int]:
+    """Return the stored axis that each of a tensor's axes is."""
+    return tensor.permutation or range(len(tensor.shape))
+
+
 def values_of(column: Any) -> Column:
     """Return numbers as arrays, also in lists and in lists of equal lists, and all else as Python's values."""
+    kind = column.type
+    if isinstance(kind, pa.FixedShapeTensorType) and _is_number(kind.value_type):
+        rows = values_of(column.storage)
+        return [None if row is None else np.reshape(row, kind.shape).transpose(_axes(kind)).copy() for row in rows]
     column = getattr(column, "storage", column)
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
@@ -291,7 +307,7 @@ def files_of(column: Any) -> list[Any]:
 def _pictures(column: Any) -> list[Any]:
     files = files_of(column)
     if files.count(None) > column.null_count:
-        raise DataError("an image is only a path, and anyrec reads no other files for it; embed the images' bytes")
+        raise DataError(ONLY_A_PATH)
     return [None if file is None else Picture(file) for file in files]
 
 

@@ -21,6 +21,7 @@ from anyrec.keys import ByteKeys, offsets_of, printable
 from anyrec.metadata.manifest import FieldMeta, Manifest
 from anyrec.metadata.table import load_block
 from anyrec.schema import Array, Kind
+from anyrec.sources.declared import leaves
 from anyrec.storage.local import LocalFile
 from anyrec.writing.journal import Journal
 from anyrec.writing.sink import EncodedBatch, Places, SidecarSink, Store, places_from
@@ -104,9 +105,10 @@ class _Spooled:
         settings = {field.name: {"mode": field.mode, "exif": field.exif, "mask": field.mask} for field in pictures}
         features: dict[str, Any] = {name: {"_type": "Image"} for name in settings}
         for name, feature in (manifest.features or {}).items():
-            if name not in features and is_file_struct(types.get(name, pa.null())):
-                features[name] = feature
-                types[name] = _FILE  # also where all paths are null
+            if types.get(name, pa.binary()) == pa.binary() or (name in settings and not any(leaves(feature, "Image"))):
+                continue
+            features[name] = feature
+            types[name] = _with_paths(types[name])
         labels = [name for name, kind in types.items() if kind == pa.int64() and words_of(name) & {"label", "class"}]
         if "label" in types:
             labels = [name for name in labels if name == "label"]
@@ -182,6 +184,17 @@ _NUMBER_TYPES = {
     "float64",
     *(f"{sign}int{8 << n}" for sign in ("", "u") for n in range(4)),
 }
+
+
+def _with_paths(kind: Any) -> Any:
+    """Return the type with the Hub's own struct for each file, also where all paths are null."""
+    if is_file_struct(kind):
+        return _FILE
+    if pa.types.is_list(kind):
+        return pa.list_(_with_paths(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(member.name, _with_paths(member.type)) for member in kind])
+    return kind
 
 
 def _objects(stored: list[bytes]) -> list[Any]:

@@ -29,5 +29,12 @@ class TfRecordFormat(Format[TfRecord]):
 
         return [Examples(), EncodedRecords(), Raw()]
 
+    def agree(self, containers: Sequence[TfRecord]) -> None:
+        from anyrec.formats.tfrecord.examples import Agreement
+
+        agreement = Agreement(containers)
+        for container in containers:
+            container.agreement = agreement
+
     def salvage(self, file: File, request: RepairRequest) -> Salvage:
         return SalvagedContainer(TfRecord(file, request.report.lost))

@@ -1,14 +1,17 @@
 """A TFRecord file as a table of its records' places, which is built once."""
 
 import io
+import json
 import struct
 from array import array
+from typing import Any
 
 import google_crc32c
 import numpy as np
 
 from anyrec.errors import DataError
 from anyrec.formats.records import Records
+from anyrec.formats.tfrecord.survey import Survey, Use
 from anyrec.schema import Array
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File, Stream, walking_buffer
@@ -37,12 +40,14 @@ class TfRecord(Records):
     """A TFRecord file's records. With `lost`, damage ends the list and is noted there."""
 
     format = "tfrecord"
+    agreement: Any = None  # with the files that it is opened with
 
     def __init__(self, file: File, lost: list[str] | None = None) -> None:
         super().__init__(file)
         self._lost = lost
         table = self._walk() if lost is not None else CacheEntry("frames", [file]).arrays(self._walk)
         self._bounds = table["bounds"]
+        self.uses = list(map(Use._make, json.loads(table["uses"].tobytes())))
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -64,8 +69,9 @@ class TfRecord(Records):
     def _walk(self) -> dict[str, Array]:
         stream = io.BufferedReader(Stream(self.file), walking_buffer(self.file))
         bounds = array("q", [0])
+        survey = Survey()
         while bounds[-1] < self.file.size:
-            start = stream.seek(bounds[-1])
+            start = bounds[-1]
             size = stated_size(stream.read(_HEAD.size))
             if size is None or start + _HEAD.size + size + CHECKSUM_BYTES > self.file.size:
                 problem = f"{self.file.name} is damaged or cut short: no whole record starts at offset {start}"
@@ -73,5 +79,8 @@ class TfRecord(Records):
                     raise DataError(f"{problem}. Fetch it again, or save the rest with `anyrec repair`")
                 self._lost.append(f"all records after {len(bounds) - 1}: {problem}")
                 break
+            record = stream.read(size)
+            if _checksum(record) == int.from_bytes(stream.read(CHECKSUM_BYTES), "little"):
+                survey.add(len(bounds) - 1, record)
             bounds.append(start + _HEAD.size + size + CHECKSUM_BYTES)
-        return {"bounds": np.array(bounds, np.int64)}
+        return {"bounds": np.array(bounds, np.int64), "uses": survey.stored()}

@@ -15,6 +15,7 @@ from anyrec.joining import concat
 from anyrec.opening import open_source
 from anyrec.schema import Array, Key, Options, Picture
 from anyrec.sources.base import Source, fingerprint
+from anyrec.sources.declared import carried_features
 from anyrec.sources.scan import each_or_error
 from anyrec.sources.views import Selected
 from anyrec.storage.file import File
@@ -166,7 +167,7 @@ class DatasetInput(Input):
         self._spec = spec
         self.classes = source.info.classes
         self.kinds = stored_kinds(source)
-        self.features = {name: feature for name, feature in source.info.features.items() if name in self.kinds}
+        self.features = carried_features(source)
         self.masks = tuple(name for name, entry in source.schema.items() if entry.mask)
         self.item_bytes = source.cost.sample_bytes
         self.prefers_bulk_reads = source.cost.prefers_bulk_reads
