@@ -172,9 +172,9 @@ def test_links_do_not_lead_out_of_the_folder(absolute, tmp_path):
         with pytest.raises(anyrec.FormatError, match="own folder or below"):
             anyrec.open(path, fields=fields)
     assert len(anyrec.open(path, fields=["y"])) == 6
-    groups = {f"s_{n}/x": ramp(n, 6) for n in range(40) if n != 3}
+    groups = {f"case_{n}/x": ramp(n, 6) for n in range(40) if n != 3}
     with pytest.raises(anyrec.FormatError, match="own folder or below"):
-        anyrec.open(h5(tmp_path / "data" / "b.h5", groups | {"s_3": link}))[3]
+        anyrec.open(h5(tmp_path / "data" / "b.h5", groups | {"case_3": link}))[3]
 
 
 def test_what_is_unsupported_hides_no_other_variable(tmp_path):
@@ -214,6 +214,7 @@ def test_fuels_table_of_splits_is_followed(tmp_path):
     table = np.array([("train", "x", 0, 8), ("test", "x", 8, 12)], kinds)
     with pytest.raises(anyrec.UsageError, match="several splits") as refusal:
         anyrec.open(h5(tmp_path / "a.h5", {"x": ramp(0, 12, 4)}, {"/": {"split": table}}))
-    train, test = map(eval, calls(refusal.value))
+    train, test, _ = map(eval, calls(refusal.value))
     assert len(train) == 8
-    assert_holds(test[1], {"test/x": ramp(0, 12, 4)[9]})
+    assert_holds(test[1], {"x": ramp(0, 12, 4)[9]})
+    assert_holds(anyrec.open(tmp_path / "a.h5", fields=["test"])[1], {"test/x": ramp(0, 12, 4)[9]})

@@ -1,6 +1,7 @@
 """Public datasets' layouts, rebuilt small after their own writers or readers. docs/datasets.md lists them.
 
-Each function writes one, and returns its path, its number of samples, and some fields of sample 3.
+Each function writes one, and returns its path, its number of samples, and some fields of sample 3. It opens without
+options, unless `FIRST_CALLS` has those that its refusal shows first.
 """
 
 import collections
@@ -13,11 +14,20 @@ import numpy as np
 import pytest
 
 import anyrec
-from tests.layouts import advised, assert_holds, db, h5, picture, png, ramp
+from tests.layouts import assert_holds, calls, db, h5, picture, png, ramp
 
 N = 12
 CodeRow = collections.namedtuple("CodeRow", ["top", "bottom", "filename"])
 LAYOUTS = []
+FIRST_CALLS = {
+    "font_glyphs": "pattern='{key}'",
+    "synapse": "sample_axis='file'",
+    "nyu_sparse_to_dense": "sample_axis='file'",
+    "csrnet": "sample_axis='file'",
+    "pdebench_1d": "fields=['tensor'], sample_axis=0",
+    "ann_benchmarks": "split='train'",
+    "usps": "split='train'",
+}
 
 
 def layout(write):
@@ -172,7 +182,7 @@ def ann_benchmarks(folder):
         "neighbors": ramp(0, 20, 10),
         "distances": ramp(0, 20, 10),
     }
-    return h5(folder / "a.hdf5", arrays, {"/": {"distance": "angular"}}), 200, {"train": ramp(0, 200, 25)[3]}
+    return h5(folder / "a.hdf5", arrays, {"/": {"distance": "angular"}}), 200, {"data": ramp(0, 200, 25)[3]}
 
 
 @layout
@@ -180,7 +190,7 @@ def usps(folder):
     sizes = {"train": 70, "test": 20}
     arrays = {f"{split}/data": ramp(0, n, 256) for split, n in sizes.items()}
     arrays |= {f"{split}/target": np.arange(n) % 10 for split, n in sizes.items()}
-    return h5(folder / "usps.h5", arrays), 70, {"train/target": 3}
+    return h5(folder / "usps.h5", arrays), 70, {"target": 3}
 
 
 @layout
@@ -192,7 +202,21 @@ def galaxy10(folder):
 @pytest.mark.parametrize("write", LAYOUTS, ids=lambda write: write.__name__)
 def test_a_public_layout_opens_without_options_or_by_the_advised_call(write, tmp_path):
     ds, count, wanted = write(tmp_path)
-    if not isinstance(ds, anyrec.Dataset):
-        ds = advised(ds)
+    if write.__name__ in FIRST_CALLS:
+        with pytest.raises(anyrec.Error) as refusal:
+            anyrec.open(ds)
+        call = calls(refusal.value)[0]
+        assert call == f"anyrec.open({str(ds)!r}, {FIRST_CALLS[write.__name__]})"
+        ds = eval(call)
+    elif not isinstance(ds, anyrec.Dataset):
+        ds = anyrec.open(ds)
     assert len(ds) == count
     assert_holds(ds[3], wanted)
+
+
+@pytest.mark.parametrize(("write", "field"), [(usps, "train/target"), (ann_benchmarks, "train")])
+def test_fields_may_name_a_split(write, field, tmp_path):
+    path, count, _ = write(tmp_path)
+    ds = anyrec.open(path, fields=["train"])
+    assert len(ds) == count
+    assert field in ds.schema

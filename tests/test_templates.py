@@ -64,8 +64,10 @@ def test_splits_are_refused_with_a_call_for_each(write, tmp_path):
     files = pairs("train/image/{n}", "train/mask/{n}") | pairs("test/image/{n}", "test/mask/{n}", range(8))
     with pytest.raises(anyrec.UsageError, match="several splits") as refusal:
         anyrec.open(write(tmp_path, files))
-    train, test = map(eval, calls(refusal.value))
-    assert (len(train), len(test), list(train.schema)) == (20, 8, ["image", "mask"])
+    train, test, both = map(eval, calls(refusal.value))
+    assert (len(train), len(test), len(both), list(train.schema)) == (20, 8, 28, ["image", "mask"])
+    assert "split='train'" in calls(refusal.value)[0]
+    assert "with all splits mixed" in str(refusal.value)
 
 
 @pytest.mark.parametrize("write", [in_lmdb, in_hdf5])
@@ -83,11 +85,9 @@ def test_a_pattern_that_has_no_effect_is_refused(numbered):
         anyrec.open(numbered(3).source.info.name, pattern="{key}")
 
 
-def test_class_folders_are_no_fields(tmp_path):
-    assert (
-        len(anyrec.open(in_lmdb(tmp_path, {f"{name}/{n}.png": png(n) for name in ("cat", "dog") for n in range(9)})))
-        == 18
-    )
+def test_class_folders_with_equal_names_are_offered_with_their_labels(tmp_path):
+    path = in_lmdb(tmp_path, {f"{name}/{n}.png": png(n) for name in ("cat", "dog") for n in range(9)})
+    assert advised(path).classes == ["cat", "dog"]
 
 
 def test_numbered_keys_come_by_number_and_the_older_dialect_keeps_its_order(tmp_path):
@@ -166,7 +166,7 @@ def test_named_databases_of_other_samples_are_chosen(first, second, tmp_path):
     databases = {first: {n: png(n) for n in range(9)}, second: {n: png(n) for n in range(20, 25)}}
     with pytest.raises(anyrec.UsageError) as refusal:
         anyrec.open(named_databases(tmp_path / "db", databases))
-    assert sorted(len(eval(call)) for call in calls(refusal.value)) == [5, 9]
+    assert sorted(len(eval(call)) for call in calls(refusal.value)[:2]) == [5, 9]
 
 
 def test_a_dataset_for_each_sample_has_its_attributes_and_the_labels_beside_it(tmp_path):

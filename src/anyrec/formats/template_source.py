@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from anyrec.codecs.encodings import BYTES, NUMBER, Encoding, infer_encoding
-from anyrec.errors import DataError, wrap_parse_errors
+from anyrec.errors import DataError, UsageError, wrap_parse_errors
 from anyrec.formats.record_sources import Part, PartsSource
 from anyrec.formats.record_values import decoded_probes, probes_of
 from anyrec.formats.records import Records
 from anyrec.layouts.templates import Template
 from anyrec.schema import Absent, Array, Column, Columns, Field, Key, Picture, field_of
-from anyrec.sources.base import Fields
+from anyrec.sources.base import Fields, Source, View
 from anyrec.threads import Pool
 
 NUMBER_PROBES = 256  # texts such as a word's label may be all digits for a while
@@ -68,6 +68,9 @@ class TemplateSource(PartsSource):
         order = list(parts)
         names = sorted(self._stored_names, key=lambda public: order.index(self._stored_names[public]))
         super().__init__(records, {public: parts[self._stored_names[public]] for public in names})
+        for public, name in self._stored_names.items():
+            if (template.fields[name] < 0).any():
+                self.schema[public] = replace(self.schema[public], optional=True)
 
     def key(self, position: int) -> Key:
         return self._template.keys[position]
@@ -85,6 +88,26 @@ class TemplateSource(PartsSource):
             raise DataError(f"{self.records.file.name}: the record {key!r} is missing; run `anyrec verify`")
         present = iter(self.decoded(rows[rows >= 0], decode))
         return [next(present) if row >= 0 else Absent.FIELD for row in rows.tolist()]
+
+
+class WithLabels(View):
+    """Adds the labels that a pattern takes from the samples' names."""
+
+    def __init__(self, inner: Source, labels: Array, classes: list[str], where: str) -> None:
+        super().__init__(inner)
+        if "label" in inner.schema:
+            raise UsageError(f"{where} has a field 'label' of its own; give the pattern's {{label}} another name")
+        self._labels = labels
+        self.schema = inner.schema | {"label": Field("number", "int64")}
+        hints = replace(inner.info.hints, numbers_classes=True)
+        self.info = replace(inner.info, hints=hints, find_classes=lambda: classes)
+
+    def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
+        if fields is None:
+            return {**self.inner.fetch(positions, None, pool), "label": self._labels[positions]}
+        columns = self.inner.fetch(positions, [name for name in fields if name != "label"], pool)
+        columns["label"] = self._labels[positions]
+        return {name: columns[name] for name in fields}
 
 
 def _shape(record: bytes) -> list[int]:

@@ -115,6 +115,8 @@ _BOOKKEEPING = re.compile(
 def is_sample_name(path: str) -> bool:
     """Tell whether a path ends in a number, a long id, a file's name, or a sample's word with a number."""
     name = path.rpartition("/")[2]
+    if name.isdecimal():
+        return True
     return bool(_SAMPLE.fullmatch(name)) or name.lower().endswith((*IMAGE_SUFFIXES, *SOUND_SUFFIXES, *VIDEO_SUFFIXES))
 
 
@@ -202,7 +204,8 @@ _NO_CLASS = re.compile(
     re.IGNORECASE,
 )
 _BATCH = re.compile(r"(?<![a-z])(?:batch|shard|chunk|part|ubyte)(?![a-z])", re.IGNORECASE)
-_ANY_SPLIT = re.compile(r"[-_. ]?(?:{})".format("|".join(sorted(_SPLIT_OF, key=len, reverse=True))), re.IGNORECASE)
+_LONGEST_FIRST = "|".join(sorted(_SPLIT_OF, key=len, reverse=True))
+_ANY_SPLIT = re.compile(rf"[-_. ]?(?:{_LONGEST_FIRST})(?:\d{{4}}(?=[-_]))?", re.IGNORECASE)  # perhaps with a year
 _LABELS = re.compile("label|target|annot|caption", re.IGNORECASE)
 
 

@@ -152,7 +152,7 @@ def _matches(names: ByteKeys, pattern: Pattern, where: str) -> tuple[Array, Arra
         samples.append(np.array([sample + _END for sample in map(pattern.sample, found)], bytes))
         numbers.append(np.fromiter(map(labels.__getitem__, fields), np.int16))
     if not labels:
-        some = [names[row] for row in range(min(3, len(names)))]
+        some = list(map(as_key, islice(filter(None, names.stored()), 3)))
         raise UsageError(f"{where}: pattern={pattern.text!r} matches none of its names, which start with {some}")
     return np.concatenate(rows), np.concatenate(samples), np.concatenate(numbers), list(labels)
 
@@ -207,6 +207,16 @@ def key_order(keys: list[str]) -> list[str]:
     """Sort keys as a template's samples are."""
     keys = sorted(keys, key=as_bytes)
     return [keys[at] for at in _order(names_of(keys), np.arange(len(keys))).tolist()]
+
+
+def text_of(name: bytes) -> str:
+    """Return a name as text, from which `as_bytes` gives it back."""
+    return name.decode(errors="surrogateescape")
+
+
+def texts_of(names: ByteKeys) -> list[str]:
+    """Return all names as text."""
+    return list(map(text_of, names.stored()))
 
 
 def names_of(names: list[str]) -> ByteKeys:

@@ -1,7 +1,8 @@
 """Reads HDF5 files that have a group for each sample."""
 
 import re
-from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from anyrec.errors import DataError, FormatError
@@ -9,15 +10,15 @@ from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.hdf5.path_source import PROBES, PathSource
 from anyrec.formats.hdf5.reader import Hdf5
 from anyrec.formats.shared.attributes import attributes_of, with_attributes
-from anyrec.formats.template_inference import has_number, is_sample_name, shape_of
 from anyrec.formats.variables import Variable, Variables
 from anyrec.keys import as_bytes, as_key
-from anyrec.schema import Key, Options, evenly_spaced
+from anyrec.layouts.keys import are_sample_groups, may_be_fields_of_one
+from anyrec.layouts.names import split_of
+from anyrec.layouts.splits import is_meant
+from anyrec.schema import Key, Options, Shape, evenly_spaced
 from anyrec.sources.base import Source
 from anyrec.sources.facts import SourceInfo
-from anyrec.storage.splits import split_of
 
-MAX_NUMBERED_FIELDS = 32
 MAX_SEARCHED_GROUPS = 16  # of the root's members, for the one that holds the samples
 
 
@@ -28,10 +29,12 @@ class Groups(Dialect):
 
     def detect(self, container: Hdf5) -> Evidence | None:
         parent = _parent_of_samples(container)
-        if parent is None or len(set(map(split_of, _some_names(parent))) - {None}) > 1:
+        if parent is None:
             return None
-        first = parent[next(iter(parent))]
-        if not _is_one_sample(first):
+        names = _some_names(parent)
+        if len(set(map(split_of, names)) - {None}) > 1 or not _is_one_sample(parent[names[0]]):
+            return None
+        if not are_sample_groups(names, _shapes(parent, names)):
             return None
         return Evidence(Strength.FITS, f"/{parent.path} holds numbered groups of one layout")
 
@@ -42,12 +45,21 @@ class Groups(Dialect):
         source = _GroupSource(container, parent, options)
         left_out = [name for name in container if parent is not container and name != parent.path]
         source.info = SourceInfo(keyed=True, left_out=left_out, inferred=[f"each group in /{parent.path} is a sample"])
+        if options.split and is_meant(options.split, parent.path):
+            source.info = replace(source.info, split=options.split)
         return with_attributes(source, attributes_of(container, {}, [parent.path]), options)
 
 
 def _some_names(group: Hdf5) -> list[str]:
     names = list(group)
     return [names[at] for at in evenly_spaced(len(names), 64)]
+
+
+def _shapes(parent: Hdf5, names: list[str]) -> Iterator[Shape]:
+    for at in evenly_spaced(len(names), PROBES):
+        group = parent.member(names[at])
+        if isinstance(group, Variables):
+            yield from (leaf.shape for _, leaf in group.leaves())
 
 
 def _parent_of_samples(root: Hdf5) -> Any:
@@ -75,11 +87,8 @@ def _holds_samples(group: Variable | Variables) -> bool:
 
 def _is_one_sample(group: Variables) -> bool:
     """Tell a sample from a group of samples, such as a person's frames."""
-    names = [name.encode(errors="surrogateescape") for name in group]
-    numbered = Counter(shape_of(name) for name in names if has_number(name))
-    for shape, count in numbered.most_common(1):
-        if count > MAX_NUMBERED_FIELDS or (count > 1 and is_sample_name(shape) and 2 * count > len(names)):
-            return False
+    if not may_be_fields_of_one(list(group)):
+        return False
     members = [group[name] for name in list(group)[:MAX_SEARCHED_GROUPS]]
     return all(_is_one_sample(member) for member in members if isinstance(member, Variables))
 

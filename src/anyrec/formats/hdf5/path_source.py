@@ -38,7 +38,9 @@ class PathSource(Source):
         """Set the schema by some samples' variables, and by their attributes."""
         variables: dict[str, list[Variable]] = {}
         attributes: dict[tuple[str, str], list[Any]] = {}
+        present: list[set[str]] = []
         for position, own in probes:
+            present.append(set(own))
             owners = {"": self.root.attrs_at(self.path("", position))} if self.path("", position) else {}
             for part, variable in own.items():
                 _keep_few(variables.setdefault(part, []), variable)
@@ -48,6 +50,8 @@ class PathSource(Source):
                     _keep_few(attributes.setdefault((part, name), []), value)
         self._values = {name: WholeValues(found, options.allow) for name, found in variables.items()}
         self.schema = {name: values.field for name, values in self._values.items()}
+        for name in self.schema:
+            self.schema[name] = replace(self.schema[name], optional=not all(name in own for own in present))
         for (part, name), found in attributes.items():
             is_only = len(variables) == 1 and ("", name) not in attributes
             field = attribute_name("" if is_only else part, name, variables)

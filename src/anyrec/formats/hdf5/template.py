@@ -1,10 +1,7 @@
 """Reads HDF5 files that have a dataset for each sample, or for each field of each."""
 
 import posixpath
-import re
-from collections import Counter
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Sequence
 
 import h5py
 import numpy as np
@@ -15,13 +12,14 @@ from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.hdf5.handles import open_id
 from anyrec.formats.hdf5.path_source import PROBES, PathSource
 from anyrec.formats.hdf5.reader import HIDDEN, Hdf5
-from anyrec.formats.shared.arrays import METADATA_GROUP
 from anyrec.formats.shared.attributes import attributes_of, with_attributes
-from anyrec.formats.template_inference import has_number, infer_pattern, is_sample_name, shape_of
+from anyrec.formats.template_source import WithLabels
 from anyrec.formats.variables import Variable
 from anyrec.keys import ByteKeys, as_bytes
-from anyrec.layouts.decide import AmbiguousError, Choice, ChoiceError, SplitsError, listed
-from anyrec.layouts.templates import MAX_FIELDS, TEMPLATE_DIALECT, Template, apply_pattern, names_of
+from anyrec.layouts.decide import ChoiceError
+from anyrec.layouts.key_splits import Splits, labels_of, largest_split, meant_splits, names_in, splits_among
+from anyrec.layouts.keys import Sorter, Stored, array_sorter
+from anyrec.layouts.templates import TEMPLATE_DIALECT, Template, apply_pattern, names_of, text_of, texts_of
 from anyrec.schema import Array, Columns, Key, Options, evenly_spaced
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.facts import SourceInfo
@@ -29,20 +27,9 @@ from anyrec.sources.joins import ConcatSource
 from anyrec.storage.cache import CacheEntry
 from anyrec.threads import Pool
 
-# Fewer names than these are fields, such as x1 to x4, or the sensors of a robot.
-MIN_NUMBERED = 5
-MIN_SURELY_NUMBERED = 16
-MIN_NAMED = 8
-MIN_SURELY_NAMED = 24
+MIN_CACHED_MEMBERS = 24
 MIN_CACHED_BYTES = 1 << 20
 MAX_NAMED = 100
-
-_COLUMN = re.compile(
-    rb"(?:.*[_/ -])?(?:feat(?:ure)?s?|field|col(?:umn)?|var|layer|ch(?:an(?:nel)?)?|band"
-    rb"|dim|attr|sensor|level|[fvxy])[_ -]?0",
-    re.IGNORECASE,
-)
-_BLOCK = re.compile(rb"(?:.*[_/ -])?(?:batch|chunk|part|shard|block)[_ -]?0", re.IGNORECASE)
 
 
 class PathTemplate(Dialect):
@@ -52,35 +39,74 @@ class PathTemplate(Dialect):
     takes_pattern = True
 
     def detect(self, container: Hdf5) -> Evidence | None:
+        paths = _paths(container)
         try:
-            if _inferred(container) is None:
+            if _sorter(container, paths, splits_among(paths, None)) is None:
                 return None
-        except ChoiceError:
+        except ChoiceError:  # which `open` raises again, unless a dialect with a marker reads the file
             pass
         return Evidence(Strength.LOOKS, "the datasets' paths follow a template")
 
     def open(self, container: Hdf5, options: Options) -> Source:
-        template: Template | None
+        where = container.file.name
+        names = paths = _paths(container)
+        splits: Splits = {}
+        if options.split or not options.pattern:
+            splits = splits_among(paths, options.split)
+        if splits:
+            names = names_in(splits, meant_splits(splits, options.split, where), paths, options.pattern)
         if options.pattern:
-            template = apply_pattern(_paths(container), options.pattern, container.file.name)
+            template = apply_pattern(names, options.pattern, where)
         else:
-            template = _inferred(container)
-        if template is None:
-            raise FormatError(f"{container.file.name}: its paths follow no template; give one with pattern=")
-        source: Source = _TemplateSource(container, template, options)
+            sort = _sorter(container, paths, splits)
+            if sort is None:
+                raise FormatError(f"{where}: its paths follow no template; give one with pattern=")
+            template = sort(names)
+        source: Source = _TemplateSource(container, template, paths, options)
+        sizes = [1] * len(source)
         if options.sample_axis is not None:
             source = _rows_of(source, options)
-        others = [name for name in _other_paths(template) if name not in source.schema]
-        inferred = [f"pattern={template.pattern.text!r}"]
-        source.info = SourceInfo(keyed=options.sample_axis is None, left_out=others, inferred=inferred)
+            sizes = list(map(len, source.parts))
+        source.info = SourceInfo(
+            keyed=options.sample_axis is None,
+            left_out=[name for name in _other_paths(template) if name not in source.schema],
+            inferred=[f"pattern={template.pattern.text!r}"],
+            split=options.split if splits else None,
+        )
         above = posixpath.dirname(template.pattern.text.partition("{")[0])
-        return with_attributes(source, attributes_of(container, {}, [above]), options)
+        source = with_attributes(source, attributes_of(container, {}, [above] * (not splits)), options)
+        if not template.pattern.has_label:
+            return source
+        labels, classes = labels_of(template, splits, paths, options.classes)
+        return WithLabels(source, labels.repeat(sizes), classes, where)
+
+
+def _sorter(root: Hdf5, paths: ByteKeys, splits: Splits) -> Sorter | None:
+    names = paths
+    rows: Sequence[int] = range(len(paths))
+    if splits:
+        names, rows = largest_split(splits)
+
+    def stored_at(at: int) -> Stored:
+        variable = root.member(text_of(paths.at(rows[at])))
+        if not isinstance(variable, Variable):
+            return Stored(None)
+        return Stored(variable.dtype.char, variable.shape)
+
+    return array_sorter(names, root.file.name, stored_at)
+
+
+def _other_rows(template: Template) -> list[int]:
+    """Return the rows of the datasets that are in no sample, and in no other split."""
+    rows: list[int] = template.others[np.diff(template.names.bounds)[template.others] > 0].tolist()
+    return rows
 
 
 def _other_paths(template: Template) -> list[str]:
-    names = [str(template.names[row]) for row in template.others[:MAX_NAMED].tolist()]
-    if len(template.others) > MAX_NAMED:
-        names.append(f"{len(template.others) - MAX_NAMED:,} more datasets")
+    rows = _other_rows(template)
+    names = [str(template.names[row]) for row in rows[:MAX_NAMED]]
+    if len(rows) > MAX_NAMED:
+        names.append(f"{len(rows) - MAX_NAMED:,} more datasets")
     return names
 
 
@@ -89,7 +115,7 @@ def _paths(root: Hdf5) -> ByteKeys:
     direct, links = _listing(root)
     if not len(links):
         return direct
-    paths = [path.decode(errors="surrogateescape") for path in direct.stored()]
+    paths = texts_of(direct)
     for link in links.stored():
         member = root.member(link.decode(errors="surrogateescape"))
         if isinstance(member, Hdf5):
@@ -114,116 +140,18 @@ def _listing(root: Hdf5) -> tuple[ByteKeys, ByteKeys]:
         links = names_of([path for path, kind in shown if kind != h5py.h5l.TYPE_HARD])
         return {"blob": direct.blob, "bounds": direct.bounds, "link_blob": links.blob, "link_bounds": links.bounds}
 
-    if len(root) < MIN_SURELY_NAMED and root.file.size < MIN_CACHED_BYTES:
+    if len(root) < MIN_CACHED_MEMBERS and root.file.size < MIN_CACHED_BYTES:
         table = build()
     else:
         table = CacheEntry("paths", [root.file]).arrays(build)
     return ByteKeys(table["blob"], table["bounds"]), ByteKeys(table["link_blob"], table["link_bounds"])
 
 
-def _inferred(root: Hdf5) -> Template | None:
-    """Return the template that the paths follow, or None if the datasets are rather the fields."""
-    paths = _paths(root)
-    probes = [paths.at(row) for row in evenly_spaced(len(paths), 128).tolist()]
-    is_numbered = 4 * sum(map(has_number, probes)) >= 3 * len(probes)
-    if len(paths) < 2 or (not is_numbered and len(paths) < MIN_NAMED) or _are_columns(root, probes, len(paths)):
-        return None
-
-    def kind_of(row: int) -> Hashable:
-        variable = root.member(str(paths[row]))
-        return isinstance(variable, Variable) and (variable.dtype, variable.ndim)
-
-    try:
-        pattern = infer_pattern(paths, root.file.name, kind_of)
-    except ChoiceError as error:
-        if len(paths) < 2 * MIN_NUMBERED or (not is_numbered and len(paths) < MIN_SURELY_NAMED):
-            return None
-        if isinstance(error, SplitsError):
-            raise
-        raise AmbiguousError(str(error), [*error.choices, {"sample_axis": 0}]) from None
-    if not is_numbered and any(METADATA_GROUP.match(path.decode(errors="replace")) for path in probes):
-        return None
-    template = apply_pattern(paths, pattern or _folder_of_most(probes) + "{key}", root.file.name)
-    if is_numbered and not pattern:
-        numbered = [at for at, key in enumerate(template.keys.stored()) if has_number(key)]
-        if len(template) - len(numbered) <= MIN_SURELY_NUMBERED:  # more are names that happen to lack a digit
-            template = template.select(np.array(numbered, np.int64))
-    if 4 * len(template.others) > len(paths) or not _are_samples(root, template):
-        return None
-    return template
-
-
-def _are_columns(root: Hdf5, probes: list[bytes], count: int) -> bool:
-    """Tell whether the datasets are a table's columns: vectors of one length, which is more than their number."""
-    if any(is_sample_name(part) for path in probes for part in shape_of(path).split(b"/")):
-        return False
-    members = (root.member(probes[at].decode(errors="surrogateescape")) for at in evenly_spaced(len(probes), PROBES))
-    shapes = {member.shape for member in members if isinstance(member, Variable)}
-    return count < MAX_FIELDS and len(shapes) == 1 and all(len(shape) == 1 and shape[0] > count for shape in shapes)
-
-
-def _folder_of_most(paths: list[bytes]) -> str:
-    """Return the deepest group that holds most of the paths, as the start of a pattern."""
-    groups = Counter(path[: slash.end()] for path in paths for slash in re.finditer(b"/", path))
-    large = [group for group, count in groups.items() if 4 * count >= 3 * len(paths) and _is_plain(group)]
-    return max(large, key=len, default=b"").decode(errors="surrogateescape")
-
-
-def _is_plain(group: bytes) -> bool:
-    """A numbered group is one of several, of which the others hold samples too."""
-    return not re.search(rb"[{}*\d]", group)
-
-
-def _are_samples(root: Hdf5, template: Template) -> bool:
-    """Tell samples from fields that are numbered or many. Raise where they may be either."""
-    probed = evenly_spaced(len(template), PROBES).tolist()
-    shapes = {shape_of(template.keys.at(position)) for position in probed}
-    names = {shape.rpartition(b"/")[2] for shape in shapes}
-    if len(template) < 2 or not shapes:
-        return False
-    if all(is_sample_name(name) and (name.startswith(b"0") or b"." in name) for name in names):
-        return True
-    is_numbered = all(b"0" in shape for shape in shapes)
-    pattern: Choice = {"pattern": template.pattern.text}
-    examples = listed(str(template.keys[position]) for position in probed[:3])
-    if all(map(_BLOCK.fullmatch, shapes)):
-        problem = f"{root.file.name}: {examples} and the like may each be one sample, or hold one in each row"
-        raise AmbiguousError(problem, [{**pattern, "sample_axis": 0}, pattern])
-    if len(template) < (MIN_NUMBERED if is_numbered else MIN_NAMED):
-        return False
-    by_field = [_variables(root, template, rows[probed]) for rows in template.fields.values()]
-    if any(len({(variable.dtype, variable.ndim) for variable in found}) > 1 for found in by_field):
-        return is_numbered and len(template) >= MIN_SURELY_NUMBERED
-    lengths = {variable.shape[:1] for found in by_field for variable in found}
-    if is_numbered and (len(lengths) > 1 or lengths == {()}):
-        return True
-    if any(len({variable.shape[:1] for variable in found}) > PROBES // 2 for found in by_field):
-        return True
-    others = {variable.shape[:1] for variable in _variables(root, template, template.others[:MAX_NAMED])}
-    has_twin = lengths & others - {(len(template),)}
-    is_few = not is_numbered and not template.pattern.has_field and len(template) < MIN_SURELY_NAMED
-    if has_twin or is_few or all(map(_COLUMN.fullmatch, shapes)):
-        return False
-    if is_numbered and (len(template) >= MIN_SURELY_NUMBERED or all(map(is_sample_name, names))):
-        return True
-    if len(lengths) > 1 and template.pattern.has_field:
-        return True
-    choices = [pattern, {"sample_axis": 0}]
-    if not is_numbered and not template.pattern.has_field and len(template) < MAX_FIELDS:
-        choices.reverse()
-    if len(lengths) > 1:  # the fields' own refusal says which of them go together
-        return False
-    raise AmbiguousError(f"{root.file.name}: {examples} and the like may be samples, or fields", choices)
-
-
-def _variables(root: Hdf5, template: Template, rows: Array) -> list[Variable]:
-    members = (root.member(str(template.names[row])) for row in rows[rows >= 0].tolist())
-    return [member for member in members if isinstance(member, Variable)]
-
-
 class _TemplateSource(PathSource):
-    def __init__(self, root: Hdf5, template: Template, options: Options) -> None:
+    def __init__(self, root: Hdf5, template: Template, paths: ByteKeys, options: Options) -> None:
+        """`paths` are the template's names as they are stored, with their split."""
         super().__init__(root)
+        self._paths = paths
         self._template = template
         self._stored_names = {name or "data": name for name in template.fields}
         self._describe(options)
@@ -237,7 +165,7 @@ class _TemplateSource(PathSource):
     def _describe(self, options: Options) -> None:
         # A copy must not miss an attribute that only some samples have.
         probed = set(evenly_spaced(len(self), len(self) if options.as_stored else PROBES).tolist())
-        probed |= {int(rows.argmax()) for rows in self._template.fields.values()}
+        probed |= {int(at) for rows in self._template.fields.values() for at in (rows.argmax(), rows.argmin())}
         self.describe(((position, self.variables(position)) for position in sorted(probed)), options)
 
     def _numbered_alike(self, options: Options) -> ArraySource | None:
@@ -245,11 +173,12 @@ class _TemplateSource(PathSource):
         numbers, is_number = self._template.keys.as_numbers()
         if options.sample_axis is not None or not is_number.all() or (numbers != np.arange(len(self))).any():
             return None
-        others = {name: self.root.member(name) for name in _other_paths(self._template) if name not in self.schema}
+        rows = {str(self._template.names[row]): row for row in _other_rows(self._template)[:MAX_NAMED]}
+        others = {name: self.root.member(text_of(self._paths.at(rows[name]))) for name in rows}
         fields = {
             name: Sliced(variable, 0)
             for name, variable in others.items()
-            if isinstance(variable, Variable) and variable.shape[:1] == (len(self),)
+            if name not in self.schema and isinstance(variable, Variable) and variable.shape[:1] == (len(self),)
         }
         if not fields:
             return None
@@ -264,7 +193,13 @@ class _TemplateSource(PathSource):
 
     def path(self, part: str, position: int) -> str:
         if part:
-            return as_bytes(self._template.name(self._stored_names[part], position)).decode(errors="surrogateescape")
+            row = self._template.fields[self._stored_names[part]][position]
+            if row >= 0:
+                return text_of(self._paths.at(row))
+            missing = text_of(as_bytes(self._template.name(self._stored_names[part], position)))
+            if self._template.names is self._paths:
+                return missing
+            return f"{missing} of the split"  # the name alone may be that of a dataset outside it
         if not self._template.pattern.text.endswith(("}/{field}", "}/{field:name}", "}/{field:w}")):
             return ""
         name, stored = next(iter(self._stored_names.items()))
@@ -294,7 +229,7 @@ class _TemplateSource(PathSource):
         return f"{self.root.file.name}, key {self.key(position)!r}"
 
 
-def _rows_of(source: Source, options: Options) -> Source:
+def _rows_of(source: Source, options: Options) -> ConcatSource:
     """Return the rows of each sample's arrays as the samples."""
     assert isinstance(source, _TemplateSource)
     if options.sample_axis != 0:
@@ -307,6 +242,4 @@ def _rows_of(source: Source, options: Options) -> Source:
             raise DataError(f"{source.location(position)}: it has no array to take rows from")
         fields = {name: Sliced(variables[name], 0) for name in names}
         parts.append(ArraySource(source.root.file, fields, allow=options.allow))
-    rows = ConcatSource(parts)
-    rows.info = replace(rows.info, keyed=False)
-    return rows
+    return ConcatSource(parts)

@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from anyrec.errors import DataError, FormatError
-from anyrec.formats.lmdb.dialects.bookkeeping import USUAL_KEYS
 from anyrec.formats.lmdb.pages import (
     BIG_VALUE,
     HEADER_SIZES,
@@ -26,6 +25,7 @@ from anyrec.formats.lmdb.pages import (
 )
 from anyrec.formats.salvage import RepairReport
 from anyrec.keys import ByteKeys, as_key, offsets_of
+from anyrec.layouts.names import USUAL_KEYS
 from anyrec.progress import progress
 from anyrec.schema import Array
 from anyrec.storage.file import File

@@ -1,26 +1,27 @@
 """Reads MATLAB and HDF5 files whose variables are the fields."""
 
-import math
 import re
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from anyrec.errors import FormatError, UsageError
 from anyrec.formats.array_source import ArraySource, FileSource, Sliced
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.shared.attributes import attributes_of, with_attributes
-from anyrec.formats.shared.axes import Named, is_side, largest, likely_axes, may_be_one_sample, weight
-from anyrec.formats.shared.splits import by_split, split_named, split_table
+from anyrec.formats.shared.fuel import split_table
 from anyrec.formats.variables import Variable, Variables
+from anyrec.layouts.axes import Named, largest, likely_axes, may_be_one_sample
 from anyrec.layouts.decide import AmbiguousError, Choice, UnequalCountsError, listed, several_splits
+from anyrec.layouts.key_splits import field_names, meant_splits, variables_by_split
+from anyrec.layouts.names import ALL_SPLITS, is_metadata_name, split_of
+from anyrec.layouts.splits import training_first
 from anyrec.schema import Options
 from anyrec.sources.base import Source
 from anyrec.sources.facts import DialectHints, SourceInfo
 from anyrec.sources.field_names import is_named_by
 
 EACH_FILE: Choice = {"sample_axis": "file"}
-METADATA_GROUP = re.compile(r"(?:.*/)?_*(?:meta|meta_?data|config|settings|stats|statistics)_*/", re.IGNORECASE)
-_LIST_OF_NAMES = re.compile("class|name|label|categor|vocab|synset|word", re.IGNORECASE)
 
 
 class Arrays(Dialect):
@@ -45,7 +46,10 @@ class _Reading:
         stored = dict(container.leaves())
         self._attributes = attributes_of(container, stored)
         self._leaves, self._group = _with_columns(stored)
-        self._follow_split_table()
+        self._split: str | None = None
+        if options.split != ALL_SPLITS:
+            self._split = options.split
+        self._is_split = self._follow_split_table() or self._keep_to_split()
 
     def source(self) -> Source:
         """Return the samples, or raise if the caller must say what they are."""
@@ -64,17 +68,40 @@ class _Reading:
                 inferred.append("the first axis counts the samples")
         left_out = [name for name in self._leaves if name not in source.schema]
         source.info = SourceInfo(left_out=left_out, inferred=inferred, hints=DialectHints(group=self._group))
+        if self._is_split:
+            source.info = replace(source.info, split=self._split)
         return with_attributes(source, self._attributes, self._options)
 
-    def _follow_split_table(self) -> None:
-        """Give each split of Fuel's table as a group. An explicit axis reads all rows."""
+    def _follow_split_table(self) -> bool:
+        """Keep to a split of Fuel's table, which `fields` may name as a group. An explicit axis reads all rows."""
         splits = split_table(self._container, self._leaves)
-        names = self._options.fields or ()
-        if any(name.partition("/")[0] in splits for name in names):
+        if splits and self._split:
+            self._leaves = splits[meant_splits(splits, self._split, self._name)[0]]
+            return True
+        if any(name.partition("/")[0] in splits for name in self._options.fields or ()):
             self._leaves |= {f"{split}/{name}": rows for split in splits for name, rows in splits[split].items()}
         elif len(splits) > 1 and self._options.sample_axis is None:
-            choices: list[Choice] = [{"fields": [f"{split}/{name}" for name in names] or [split]} for split in splits]
-            raise several_splits(self._name, splits, choices)
+            raise several_splits(self._name, training_first(splits))
+        return False
+
+    def _keep_to_split(self) -> bool:
+        """Keep the chosen split's variables, and those of no split that are as long or are asked for."""
+        if not self._split:
+            return False
+        own = [name for name in self._leaves if name.startswith(f"{self._split}/")]
+        splits = _splits_of_data(self._leaves, self._leaves)
+        if splits and (not own or self._split in splits):
+            own = [name for split in meant_splits(splits, self._split, self._name) for name in splits[split]]
+        if not own:
+            return False
+        in_splits = set(own).union(*splits.values())
+        counts = {self._leaves[name].shape[:1] for name in own} - {(), (1,)}
+        others = [name for name in self._leaves if name not in in_splits and splits]
+        asked = self._options.fields or ()
+        shared = [name for name in others if self._leaves[name].shape[:1] in counts or name in asked]
+        variables = [self._leaves[name] for name in (*own, *shared)]
+        self._leaves = dict(zip(field_names(own, shared), variables, strict=True))
+        return True
 
     def _asked_for(self) -> dict[str, Variable]:
         """Return the variables that the options choose, in the options' order."""
@@ -106,7 +133,7 @@ class _Reading:
             for name, variable in chosen.items()
         }
         if not asked:
-            fields = _without_other_lists(_without_metadata(fields))
+            fields = _without_metadata(fields)
         if len({sliced.samples for sliced in fields.values()}) > 1:
             counts = listed(f"{name} {list(chosen[name].shape)} has {fields[name].samples}" for name in fields)
             problem = f"{self._name}: the variables hold unequal sample counts: {counts}"
@@ -123,17 +150,10 @@ class _Reading:
         names = list(self._options.fields or ())
         if not names and self._container.matlab and isinstance(self._options.sample_axis, Mapping):
             names = list(self._options.sample_axis)
-        on_purpose = {leaf for name in names if split_named(name) for leaf in self._named_by(name)}
-        splits = by_split([name for name in chosen if name not in on_purpose])
-        in_splits = {name for members in splits.values() for name in members}
-        if len(splits) < 2 or largest(chosen) not in in_splits:  # such as train_mask and test_mask beside the data
-            return
-        choices: list[Choice] = []
-        for members in splits.values():
-            counts = {len(chosen[name]) for name in members}
-            shared = [name for name in chosen if name not in in_splits and len(chosen[name]) in counts - {1}]
-            choices.append({"fields": self._shortest([*members, *shared])})
-        raise several_splits(self._name, splits, choices)
+        on_purpose = {leaf for name in names if split_of(name) for leaf in self._named_by(name)}
+        splits = _splits_of_data([name for name in chosen if name not in on_purpose], chosen)
+        if len(splits) > 1:
+            raise several_splits(self._name, training_first(splits))
 
     def _check_is_stack(self, fields: Named) -> None:
         """The variables that were not asked for bear witness too, so that `fields` does not change the verdict."""
@@ -172,6 +192,14 @@ class _Reading:
         for name in names:
             shortest.append(next((group for group in _groups_above(name) if group not in with_others), name))
         return list(dict.fromkeys(shortest))
+
+
+def _splits_of_data(names: Collection[str], variables: Named) -> dict[str, list[str]]:
+    """Return the variables in each split, unless they only describe the data, as `train_mask` and `test_mask` do."""
+    splits = variables_by_split(names)
+    if splits and any(largest(variables) in members for members in splits.values()):
+        return splits
+    return {}
 
 
 def _groups_above(path: str) -> list[str]:
@@ -213,25 +241,11 @@ def _likely_fields(leaves: Mapping[str, Variable]) -> dict[str, Variable]:
 
 
 def _without_metadata(fields: dict[str, Sliced]) -> dict[str, Sliced]:
-    """Leave out a group of metadata, such as a policy's weights, as far as it is not as long as the data."""
-    counts = {sliced.samples for name, sliced in fields.items() if not METADATA_GROUP.match(name)}
+    """Leave out what is named as metadata, such as a policy's weights, as far as it is not as long as the data."""
+    counts = {sliced.samples for name, sliced in fields.items() if not is_metadata_name(name)}
     if not counts:
         return fields
     return {name: sliced for name, sliced in fields.items() if sliced.samples in counts}
-
-
-def _without_other_lists(fields: dict[str, Sliced]) -> dict[str, Sliced]:
-    """Leave out the cells that are not as long as the numbers, such as class names, unless they are the data."""
-    numbers = {name: sliced for name, sliced in fields.items() if sliced.variable.kind == "numeric"}
-    if all(map(is_side, numbers)):
-        return fields
-    counts = {sliced.samples for sliced in numbers.values()}
-    size = sum(math.prod(sliced.variable.shape) for sliced in numbers.values())
-
-    def is_data(name: str, sliced: Sliced) -> bool:
-        return sliced.samples > max(counts) and not _LIST_OF_NAMES.search(name) and weight(sliced.variable) > size
-
-    return {name: sliced for name, sliced in fields.items() if sliced.samples in counts or is_data(name, sliced)}
 
 
 def _fits_one(arrays: Mapping[str, Variable], variable: Variable) -> bool:

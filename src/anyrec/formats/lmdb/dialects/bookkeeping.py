@@ -13,9 +13,10 @@ from anyrec.codecs.encodings import BYTES, Encoding, encoding_of
 from anyrec.errors import DataError
 from anyrec.formats.lmdb.reader import Lmdb
 from anyrec.formats.record_sources import RecordsBase
-from anyrec.formats.template_inference import shape_of
 from anyrec.keys import printable
-from anyrec.layouts.templates import are_unused
+from anyrec.layouts.keys import shape_of
+from anyrec.layouts.names import USUAL_KEYS, is_bookkeeping_name, sounds_like_labels
+from anyrec.layouts.templates import are_unused, text_of
 from anyrec.metadata.table import RESERVED
 from anyrec.schema import Array, evenly_spaced
 
@@ -24,17 +25,8 @@ MAX_KEY_LENGTH = 48
 MAX_JUDGED = 64  # records without a telling name, which are judged by their values
 MAX_NAMED = 100
 
-USUAL_KEYS = ("__keys__", "__len__", "length", "num_examples", "num-samples", "num_samples", "metadata")
-_RESERVED_NAME = re.compile(rb"__\w+__")
-_NAME = re.compile(
-    rb"(?:.*[_./ -])?(?:len(?:gth)?s?|size|count|total|num|keys|ids|index|info|meta(?:data)?|config|version|shape|dtype"
-    rb"|class(?:es|names)|names|mean|std|stats|attrs|attributes|description|format|nextid|vocab)"
-    rb"|_*(?:n|nb|num|total)[_-]?(?:samples|examples|images|imgs|items|records|entries|frames|classes|data)|num[_-]\w+",
-    re.IGNORECASE,
-)
-
+_RESERVED_NAME = re.compile(r"__\w+__")
 _ENDINGS = np.frombuffer(b"".join(word[-4:] for word in (b"length", b"_len", b"-len", b"count", b"frames")), "<u4")
-_DATA_NAME = re.compile("label|target|annot|caption", re.IGNORECASE)
 
 Opened = TypeVar("Opened", bound=RecordsBase)
 
@@ -49,17 +41,17 @@ def _find(db: Lmdb) -> list[int]:
     has_many_words = len(rows) > MAX_CANDIDATES
     if has_many_words:
         rows = db.keys.rows_of(map(str.encode, USUAL_KEYS))
-    keys = {row: db.keys.at(row) for row in rows[rows >= 0].tolist() if not db.keys.at(row).isdigit()}
+    keys = {row: text_of(db.keys.at(row)) for row in rows[rows >= 0].tolist() if not db.keys.at(row).isdigit()}
     if not keys:
         return []
     shapes = Counter(map(shape_of, keys.values()))
-    shapes.update(shape_of(db.keys.at(row)) for row in evenly_spaced(len(db), 64).tolist() if row not in keys)
+    shapes.update(shape_of(text_of(db.keys.at(row))) for row in evenly_spaced(len(db), 64).tolist() if row not in keys)
     strays = {row: key for row, key in keys.items() if shapes[shape_of(key)] == 1}
     # Where words are the samples' keys, one such as "length" proves nothing.
     numbered = len(db) - len(strays)
     are_few = numbered > 0 and len(strays) <= min(MAX_JUDGED, max(numbered, len(USUAL_KEYS)))
     are_few = are_few and not has_many_words
-    named = {row for row, key in strays.items() if _NAME.fullmatch(key)}
+    named = {row for row, key in strays.items() if is_bookkeeping_name(key)}
     found = {row for row, key in strays.items() if _RESERVED_NAME.fullmatch(key)}
     doubtful = named - found
     if are_few:
@@ -138,7 +130,7 @@ def with_other_records(db: Lmdb, source: Opened) -> Opened:
         return source
     bookkeeping = bookkeeping_rows(db)
     if len(bookkeeping) <= MAX_JUDGED:  # a list of all labels is no sample, but a copy must not lose it
-        bookkeeping = np.array([row for row in bookkeeping if not _DATA_NAME.search(str(db.keys[row]))], np.int64)
+        bookkeeping = np.array([row for row in bookkeeping if not sounds_like_labels(str(db.keys[row]))], np.int64)
     metadata = _names(db, bookkeeping[is_other[bookkeeping]])
     is_other[bookkeeping] = False
     left_out = [name for name in _names(db, np.flatnonzero(is_other)) if not name.startswith(RESERVED)]

@@ -106,7 +106,7 @@ def sample_rows(db: Lmdb, *, names_are_metadata: bool = False) -> Array:
         if "__keys__" in db:
             listed = metadata(db, "__keys__")
             if not isinstance(listed, list | tuple):
-                raise DataError(f"{db.file.name}: __keys__ is no list of keys; dialect='raw' reads the records")
+                raise DataError(f"{db.file.name}: __keys__ is no list of keys; try dialect='template' or 'raw'")
             return rows_named(db, map(as_bytes, listed), "__keys__")
         rows = data_rows(db)
         numbers, numeric = (column[rows] for column in db.keys.as_numbers())

@@ -1,24 +1,35 @@
 """LMDBs whose keys follow a template, such as `image-000001` beside `label-000001`."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from anyrec.codecs.encodings import NUMBER, TEXT, encoding_of, infer_encoding
+from anyrec.errors import DataError
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.lmdb.dialects.bookkeeping import bookkeeping_rows, with_other_records
-from anyrec.formats.lmdb.dialects.ordering import check_stated_counts, data_rows, sample_probes, sample_rows
+from anyrec.formats.lmdb.dialects.ordering import (
+    check_stated_counts,
+    data_rows,
+    metadata,
+    rows_named,
+    sample_probes,
+    sample_rows,
+)
 from anyrec.formats.lmdb.reader import Lmdb
 from anyrec.formats.record_values import value_source
-from anyrec.formats.template_inference import infer_pattern
-from anyrec.formats.template_source import template_source
-from anyrec.layouts.decide import AmbiguousError, ChoiceError, listed, several_splits
-from anyrec.layouts.templates import TEMPLATE_DIALECT, Template, apply_pattern
-from anyrec.schema import Array, Options, evenly_spaced
+from anyrec.formats.template_source import WithLabels, template_source
+from anyrec.keys import ByteKeys, as_bytes
+from anyrec.layouts.decide import AmbiguousError, ChoiceError, listed
+from anyrec.layouts.key_splits import Splits, labels_of, largest_split, meant_splits, names_in, splits_among
+from anyrec.layouts.keys import Stored, record_pattern
+from anyrec.layouts.splits import training_first
+from anyrec.layouts.templates import TEMPLATE_DIALECT, Template, apply_pattern, text_of
+from anyrec.schema import Array, Key, Options, evenly_spaced
 from anyrec.sources.base import Source
-from anyrec.storage.splits import is_split_name
 
 _NUMBERED = re.compile(rb"([A-Za-z_./:# -]*)(\d+)([A-Za-z_./:# -]*(?:\.\w+)?)")
 
@@ -35,21 +46,77 @@ class KeyTemplate(Dialect):
         return None
 
     def open(self, container: Lmdb, options: Options) -> Source:
+        is_stated = options.pattern or len(set(options.fields or ()) & set(container.sub_databases)) == 1
+        if (options.split or not is_stated) and _split_names(container, options.split):
+            return _one_split(container, options)
         pattern = options.pattern or _named_pattern(container, options) or _inferred_pattern(container)
         if not pattern:
             return with_other_records(container, value_source(container, sample_rows(container), options))
-        template = complete(container, sorted_by(container, pattern))
-        if template.pattern.has_field:
-            if not options.pattern:
-                template = _without_bookkeeping(container, template)
-                check_stated_counts(container, len(template) * len(template.fields))
-            return with_other_records(container, template_source(container, template, options.allow))
-        rows = template.fields[""]
-        source = value_source(container, rows[~np.isin(rows, bookkeeping_rows(container))], options)
-        if not options.pattern:
-            check_stated_counts(container, len(source))
-        source.info = replace(source.info, inferred=[f"pattern={pattern!r}", *source.info.inferred])
-        return with_other_records(container, source)
+        return _samples(container, sorted_by(container, pattern), options)
+
+
+def _samples(db: Lmdb, template: Template, options: Options, *, is_split: bool = False) -> Source:
+    template = complete(db, template)
+    if not options.pattern or not template.pattern.has_field:
+        template = _without_bookkeeping(db, template)
+    if not options.pattern and not is_split:
+        check_stated_counts(db, len(template) * len(template.fields))
+    source: Source
+    if template.pattern.has_field:
+        source = with_other_records(db, template_source(db, template, options.allow))
+    else:
+        source = with_other_records(db, value_source(db, template.fields[""], options))
+        source.info = replace(source.info, inferred=[f"pattern={template.pattern.text!r}", *source.info.inferred])
+    if not template.pattern.has_label:
+        return source
+
+    def build() -> dict[str, Array]:
+        labels, classes = labels_of(template, _splits(db, options.split) if is_split else {}, db.keys, options.classes)
+        return {"labels": labels, "classes": np.array(classes)}
+
+    found = db.remember_all(f"labels {options.pattern, options.split, options.classes!a}", build)
+    return WithLabels(source, found["labels"], found["classes"].tolist(), db.file.name)
+
+
+def _listed_splits(db: Lmdb) -> Mapping[Key, Sequence[Key]]:
+    with suppress(DataError):  # the dialect that needs the record reports its damage
+        stated = metadata(db, "__keys__")
+        if isinstance(stated, dict) and all(isinstance(keys, list | tuple) for keys in stated.values()):
+            return stated
+    return {}
+
+
+def _splits(db: Lmdb, split: str | None) -> Splits:
+    """Return the splits that `__keys__` lists, or else those that the keys name."""
+    stated = _listed_splits(db)
+    if not stated:
+        return splits_among(db.keys, split)
+    rows = {text_of(as_bytes(name)): rows_named(db, map(as_bytes, keys), "__keys__") for name, keys in stated.items()}
+    return {name: {row: text_of(db.keys.at(row)) for row in own.tolist()} for name, own in rows.items()}
+
+
+def _split_names(db: Lmdb, split: str | None) -> list[str]:
+    return list(map(str, db.remember(f"splits {split!a}", lambda: np.array(list(_splits(db, split)), str))))
+
+
+def _one_split(db: Lmdb, options: Options) -> Source:
+    meant = meant_splits(_split_names(db, options.split), options.split, db.file.name)
+
+    def build() -> dict[str, Array]:
+        splits = _splits(db, options.split)
+        names = names_in(splits, meant, db.keys, options.pattern)
+        pattern = options.pattern or _pattern_of(db, *largest_split(splits))
+        template = apply_pattern(names, pattern or "{key}", db.file.name)
+        if not pattern and _listed_splits(db):
+            places = {row: position for position, row in enumerate(template.fields[""].tolist())}
+            template = template.select(np.array([places[row] for split in meant for row in splits[split]]))
+        return template.to_arrays() | {"names": names.blob, "name_bounds": names.bounds}
+
+    arrays = db.remember_all(f"split {options.split, options.pattern!a}", build)
+    template = Template.from_arrays(ByteKeys(arrays["names"], arrays["name_bounds"]), arrays)
+    source = _samples(db, template, options, is_split=True)
+    source.info = replace(source.info, split=options.split)
+    return source
 
 
 def _without_bookkeeping(db: Lmdb, template: Template) -> Template:
@@ -63,8 +130,8 @@ def _without_bookkeeping(db: Lmdb, template: Template) -> Template:
 def has_template(db: Lmdb) -> bool:
     """Tell whether the keys say more than that each record is a sample, in their own order."""
     try:
-        return bool(_inferred_pattern(db)) or _has_bare_values_to_sort(db)
-    except ChoiceError:
+        return bool(_split_names(db, None) or _inferred_pattern(db)) or _has_bare_values_to_sort(db)
+    except ChoiceError:  # which `open` raises again, unless a dialect with a marker reads the file
         return True
 
 
@@ -93,14 +160,18 @@ def complete(db: Lmdb, template: Template) -> Template:
 
 
 def _inferred_pattern(db: Lmdb) -> str:
-    def kind_of(row: int) -> Hashable:
-        content = encoding_of(db.read(np.array([row]))[0]).content
-        return content.replace(NUMBER, TEXT)
-
     def build() -> Array:
-        return np.array([infer_pattern(db.keys, db.file.name, kind_of) or _numbering(db)])
+        return np.array([_pattern_of(db, db.keys, range(len(db))) or _numbering(db)])
 
     return str(db.remember("pattern", build)[0])
+
+
+def _pattern_of(db: Lmdb, names: ByteKeys, rows: Sequence[int]) -> str:
+    def stored_at(at: int) -> Stored:
+        content = encoding_of(db.read(np.array([rows[at]]))[0]).content
+        return Stored(content.replace(NUMBER, TEXT))
+
+    return record_pattern(names, db.file.name, stored_at)
 
 
 def _numbering(db: Lmdb) -> str:
@@ -125,11 +196,9 @@ def _named_pattern(db: Lmdb, options: Options) -> str | None:
     names = chosen or db.sub_databases
     if not names:
         return None
-    apart = [{"pattern": name + "/{key}"} for name in sorted(names, key=lambda name: "train" not in name)]
+    apart = [{"pattern": name + "/{key}"} for name in training_first(names)]
     if len(names) == 1 and not chosen:
         return apart[0]["pattern"]
-    if sum(map(is_split_name, names)) > 1:
-        raise several_splits(db.file.name, names, apart)
     pattern = "{field:" + "|".join(names) + "|}/{key}"
     template = sorted_by(db, pattern)
     counts = [np.count_nonzero(rows >= 0) for rows in template.fields.values()]

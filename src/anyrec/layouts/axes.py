@@ -1,16 +1,16 @@
-"""Judges by the variables' shapes and names which axis may count the samples."""
+"""Judges by the variables' shapes and names which axis may count the samples, to refuse and to order advice."""
 
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from anyrec.errors import DataError
-from anyrec.formats.variables import Variable
 from anyrec.schema import Shape
 
+Variable: TypeAlias = Any  # one of `formats.variables`, which lies above this layer
 Named = Mapping[str, Variable]
 
 MIN_SIDE = 6  # of an image
@@ -36,7 +36,7 @@ _SIDE = _words("mean|std|stddev|var|mu|sigma|min|max|scale|norm|spacing|origin|a
 
 def weight(variable: Variable) -> float:
     """Return about how many numbers or characters a variable holds. A cell is judged by its first element."""
-    count = math.prod(variable.shape)
+    count: int = math.prod(variable.shape)
     if variable.kind != "cell" or not count:
         return count
     try:
@@ -96,11 +96,8 @@ def _lines_up(image: Variable, name: str, other: Variable) -> bool:
         return True
     grids = {_without_channels(array.shape) for array in (image, other)}
     may_be_volume = other.ndim == 3 and len(other) <= min(other.shape[1:])  # patches are far more than their sides
-    is_mask = bool(_MASK.search(name) and (other.dtype.kind in "biu" or may_be_volume)) or other.dtype in (
-        np.uint8,
-        np.bool_,
-    )
-    is_mask = is_mask or bool(re.search("mask|seg", name, re.IGNORECASE))
+    is_mask = bool(_MASK.search(name) and (other.dtype.kind in "biu" or may_be_volume))
+    is_mask = is_mask or other.dtype in (np.uint8, np.bool_) or bool(re.search("mask|seg", name, re.IGNORECASE))
     if len(grids) > 1:
         return is_mask and image.ndim == 3 and other.shape == image.shape[:2]  # one image of many bands
     grid = grids.pop()

@@ -1,46 +1,15 @@
-"""Keeps apart the training and held-out samples that one MATLAB or HDF5 file holds."""
+"""Reads Fuel's table, which gives each split a range of rows."""
 
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from anyrec.formats.variables import Picks, Variable, Variables
 from anyrec.schema import Array
-from anyrec.storage.splits import TRAINING, split_of
 from anyrec.threads import Pool
 
-UNNAMED = "the rest"
-_SHORT_NAME = re.compile(r"[xy]_?(tr|te|ts|va)", re.IGNORECASE)  # Xtr, y_te
-_SHORT_SPLITS = {"tr": "train", "te": "test", "ts": "test", "va": "val"}
 _TABLE_COLUMNS = frozenset({"split", "source", "start", "stop"})
-
-
-def split_named(name: str) -> str | None:
-    """Return the split that a variable's path speaks of."""
-    short = _SHORT_NAME.fullmatch(name)
-    if short:
-        return _SHORT_SPLITS[short[1].lower()]
-    return split_of(name)
-
-
-def by_split(names: Collection[str]) -> dict[str, list[str]]:
-    """Return the names in each split, with training first. Beside `x_test` alone, `x` is in a split of its own."""
-    splits: dict[str, list[str]] = {}
-    for name in names:
-        splits.setdefault(split_named(name) or UNNAMED, []).append(name)
-    rest = splits.pop(UNNAMED, [])
-    held_out = [name for split in splits.keys() - {"query"} for name in splits[split]]
-    if not splits.keys() & TRAINING and any(_is_twin(name, other) for name in rest for other in held_out):
-        return {UNNAMED: rest} | splits
-    return dict(sorted(splits.items(), key=lambda item: item[0] not in TRAINING))
-
-
-def _is_twin(name: str, held_out: str) -> bool:
-    """Tell whether the names differ by the word for a split alone."""
-    word = held_out.replace(name, "", 1).strip("_-/. ")
-    return name in held_out and word.isalpha() and split_of(word) is not None
 
 
 def split_table(container: Variables, leaves: Mapping[str, Variable]) -> dict[str, dict[str, Variable]]:
