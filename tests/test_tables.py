@@ -64,6 +64,8 @@ LISTS = {
     "windows.csv": "\ufeffMy pictures;;\r\n;;\r\nImage;Label;\r\nimg\\c3.png;5;\r\nimg\\b 2.png;7;\r\n;;\r\n",
     "stems.csv": 'id,label\n"c3",5\n"b 2",7\n',
     "pandas.csv": ",label,file\n0,5,c3.png\n1,7,b 2.png\n",
+    "quoted.tsv": '"id"\t"label"\n"c3"\t"5"\n"b 2"\t"7"\n',
+    "floats.csv": "sep=,\nc3,5.0\nb 2,7.0\n",
     "bars.csv": "c3|5\nb 2|7\n",
     "im2rec.lst": "0\t5.000000\timg/c3.png\n1\t7.000000\timg/b 2.png\n",
     "lines.jsonl": '{"f": "c3.png", "label": 5}\n{"f": "b 2.png", "label": 7}\n',
@@ -92,6 +94,38 @@ def test_parquet_table_beside_the_data(stored, tmp_path):
 def test_row_without_its_file_names_its_line(tmp_path, text, line):
     with pytest.raises(anyrec.DataError, match=rf"t\.txt, line {line} \(z"):
         anyrec.open(write(tmp_path, FLAT | {"t.txt": text}), table="t.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a1,1\nb 2,2\nc3,n/a", "'n/a' in line 3"),
+        ('a1\t"Hello\nc3\tbye"\n', "line 1: a quotation mark"),
+        ("id,size\nname,cm\na1,4", r"line 2 \(name\)"),
+    ],
+)
+def test_doubtful_cells_are_refused_without_options_of_pack(tmp_path, text, cause):
+    with pytest.raises(anyrec.DataError, match=cause) as caught:
+        anyrec.open(write(tmp_path, FLAT | {"t.txt": text}), table="t.txt")
+    assert " --" not in str(caught.value)
+
+
+def test_quotation_marks_between_bars_are_text(tmp_path):
+    ds = anyrec.open(write(tmp_path, FLAT | {"t.csv": 'a1|"Yes"\nc3|No, "never"'}), table="t.csv")
+    assert values(ds, "column2") == ['"Yes"', 'No, "never"']
+
+
+def test_labels_that_agree_with_the_folders_keep_their_names(tmp_path):
+    root = write(tmp_path, pictures(["a/1.png", "b/1.png"]) | {"same.txt": "b/1.png 1\na/1.png 0"})
+    write(root, {"other.txt": "b/1.png 0\na/1.png 1"})
+    assert [anyrec.open(root, table=name).classes for name in ("same.txt", "other.txt")] == [["a", "b"], None]
+
+
+def test_list_among_masks_names_the_pictures_too(stored):
+    masks = {f"annotations/trimaps/{name}.png": picture(1, mode="L") for name in ("Pug_1", "Pug_2")}
+    lists = {"annotations/trainval.txt": "Pug_2 1 2 1\nPug_1 1 2 1"}
+    ds = advised(stored(pictures(["images/Pug_1.png", "images/Pug_2.png"]) | masks | lists))[0][0]
+    assert [sample["images"][0, 0, 0] for sample in (ds[0], ds[1])] == [1, 0]
 
 
 def test_columns_that_name_other_files_are_refused(tmp_path):
@@ -168,6 +202,12 @@ def test_texts_that_are_class_folders_are_the_label(tmp_path):
 def test_name_in_two_splits_needs_one(stored):
     root = stored(pictures(["train/0.png", "train/1.png", "test/0.png", "test/2.png"]) | {"t.csv": "id,y\n1,5\n0,6"})
     assert reds(advised(root, table="t.csv")[0][0]) == [1, 0]
+
+
+def test_training_labels_are_not_offered_for_test_pictures(stored):
+    files = pictures(["train/0.png", "train/1.png", "test/0.png", "test/1.png"])
+    offered, _ = advised(stored(files | {"trainLabels.csv": "id,y\n1,5\n0,6"}))
+    assert [reds(ds) for ds in offered if "y" in ds.schema] == [[1, 0]]
 
 
 def test_lost_file_is_not_taken_from_another_split(tmp_path):

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from anyrec.errors import DataError, with_location
+from anyrec.errors import DataError
 
 _INT = re.compile(r"[+-]?(0|[1-9]\d{0,17})", re.ASCII)
 _FLOAT = re.compile(r"[+-]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf|nan", re.ASCII | re.IGNORECASE)
@@ -70,6 +70,11 @@ class Column:
         texts = self._counts[Form.TEXT]
         numbers = self._counts.total() - texts - self._counts[Form.EMPTY]
         return numbers > texts and Form.CODE not in self._counts
+
+    @property
+    def oddity(self) -> str:
+        """A cell of the rarest form other than an integer's, and its line."""
+        return self._examples[min(self._counts.keys() - {Form.INT, Form.EMPTY}, key=self._counts.__getitem__)]
 
     @property
     def decimal_marks(self) -> set[str]:
@@ -172,9 +177,9 @@ def values_of(name: str, cells: list[str], lines: Sequence[int], delimiter: str,
         if column.holds_numbers:
             column.check(())
             parse = column.parse
-    except DataError as error:
+    except DataError:
         if name == "label":
-            raise with_location(error, where) from None
+            raise DataError(f"{where}: its labels are numbers, but for {column.oddity}; correct that") from None
     values = {cell: parse(cell) for cell in distinct if cell.strip()}
     return list(map(values.get, cells))
 

@@ -98,13 +98,15 @@ class Rows:
     def _add(self, sheet: Sheet, naming: list[str], places: Sequence[int], prefix: str) -> None:
         """Make fields of a table's columns. Where their names say nothing or are taken, they get the `prefix`."""
         key, *paths = naming
-        values = {name: sheet.values(name) for name in sheet.columns if name not in naming}
-        after = [name for name in list(sheet.columns)[list(sheet.columns).index(key) :] if name in values]
+        after = [name for name in list(sheet.columns)[list(sheet.columns).index(key) :] if name not in naming]
+        lone = after[0] if len(after) == 1 and not sheet.has_header else None
+        fields = {name: "label" if name == lone else name for name in sheet.columns if name not in naming}
+        values = {name: sheet.values(name, field) for name, field in fields.items()}
         splits = SPLIT_TABLES.get(PurePosixPath(sheet.content.name).stem)
         if splits and len(after) == 1 and set(values[after[0]]) <= set(range(len(splits))):
             values["split"] = [splits[number] for number in values.pop(after[0])]
-        elif not sheet.has_header and len(after) == 1 and set(map(type, values[after[0]])) - {type(None)} == {int}:
-            values["label"] = values.pop(after[0])
+        elif lone and set(map(type, values[lone])) - {type(None)} == {int}:
+            values["label"] = values.pop(lone)
         elif not sheet.has_header and after and "label" not in self.values:
             self.maybe_label = prefix + after[0]
         for name, cells in [*values.items(), *((name, sheet.columns[name]) for name in paths)]:

@@ -49,6 +49,7 @@ class Spelling:
     texts: tuple[str, ...] = ()  # columns that hold text, whatever it looks like
     decimal: Literal[".", ","] | None = None
     quotes: Literal["keep", "strip"] | None = None
+    can_be_given: bool = True  # `table=` has no such options
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,7 @@ class Head(NamedTuple):
     names: list[str]
     path_at: int
     is_spaced: bool  # whether a blank follows each delimiter
+    is_file: Callable[[str], object] = FILE_NAME.fullmatch
 
 
 class Grid:
@@ -183,10 +185,10 @@ class Grid:
                     yield line, cells
                     line = self._head.line + 1 + reader.line_num
             except csv.Error as error:
-                raise MalformedError(
-                    f"{self._path}, line {line} is not well-formed CSV ({error}). "
-                    "Correct it, or pass --quotes keep if quotation marks are part of the text"
-                ) from None
+                advice = "Correct it"
+                if self._spelling.can_be_given:
+                    advice += ", or pass --quotes keep if quotation marks are part of the text"
+                raise MalformedError(f"{self._path}, line {line} is not well-formed CSV ({error}). {advice}") from None
 
     def _is_quoted(self) -> bool:
         """Tell whether quotation marks enclose cells. They do in CSV, but only some programs write a TSV so."""
@@ -201,7 +203,7 @@ class Grid:
             for at, cell in enumerate(cells):
                 if not cell.startswith('"'):
                     continue
-                if at == self._head.path_at and FILE_NAME.fullmatch(cell.strip('"')):
+                if at == self._head.path_at and self._head.is_file(cell.strip('"')):
                     return True
                 if _DOUBLED_QUOTE.fullmatch(cell):
                     return True
@@ -212,9 +214,9 @@ class Grid:
             needed = sum(self._needs_quotes(cells) for _, cells in self._records(quoted=True))
         except MalformedError:
             return False
-        if not needed:
+        if not needed and self._spelling.can_be_given:  # no program quotes a cell needlessly, but not its path
             raise self._unclear_quote(first_quote, "may enclose its cell or be part of the text")
-        return True
+        return bool(needed)
 
     def _needs_quotes(self, cells: list[str]) -> bool:
         text = "".join(cells)
@@ -226,15 +228,15 @@ class Grid:
             return False
         for text in cell.splitlines():
             parts = text.split(self._delimiter)
-            if len(parts) > 1 and any(FILE_NAME.fullmatch(part.strip()) for part in parts):
+            if len(parts) > 1 and any(self._head.is_file(part.strip()) for part in parts):
                 return True
         return False
 
     def _unclear_quote(self, line: int, doubt: str) -> DataError:
-        return DataError(
-            f"{self._path}, line {line}: a quotation mark {doubt}. "
-            "Pass --quotes keep if such marks are part of the text, or --quotes strip if they enclose cells"
-        )
+        advice = "Correct it, or save the table as JSON Lines"
+        if self._spelling.can_be_given:
+            advice = "Pass --quotes keep if such marks are part of the text, or --quotes strip if they enclose cells"
+        return DataError(f"{self._path}, line {line}: a quotation mark {doubt}. {advice}")
 
 
 class Table(Grid):

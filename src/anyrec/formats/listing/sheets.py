@@ -26,7 +26,7 @@ _PART_OF_A_NAME = re.compile(r"[\d/\\]")
 
 
 class Names:
-    """Finds files by any trailing part of their paths. The `mains` are found without their suffixes too."""
+    """Finds files by any trailing part of their paths. The `mains` are found by their stems too."""
 
     def __init__(self, paths: Mapping[int, str], mains: Iterable[int]) -> None:
         self.paths = paths
@@ -69,11 +69,11 @@ class Sheet:
         """Say where a row is, for messages."""
         return f"{self.content}, line {self.lines[row]}"
 
-    def values(self, name: str) -> list[Any]:
-        """Return a column's values, with None for those that are missing."""
+    def values(self, name: str, field: str) -> list[Any]:
+        """Return a column's values for a field, with None for those that are missing."""
         if self.delimiter is None:
             return self.columns[name]
-        values = values_of(name, self.columns[name], self.lines, self.delimiter, str(self.content))
+        values = values_of(field, self.columns[name], self.lines, self.delimiter, self.content.name)
         if extracted.wrote(self.content):
             return [extracted.unescaped(value) if isinstance(value, str) else value for value in values]
         return values
@@ -94,8 +94,10 @@ def read_sheet(content: Content, names: Names) -> Sheet:
         return Sheet(content, [row.line for row in rows], columns)
     head, has_header = _head(content, names)
     lines: list[int] = []
-    sheet = Sheet(content, lines, {name: [] for name in head.names if name}, head.delimiter, has_header)
-    for line, cells in Grid(content, Spelling(), head).cells():
+    # Blanks are no spreadsheet's delimiter, so their numbers have points as those between commas do.
+    delimiter = "," if head.delimiter in BLANKS else head.delimiter
+    sheet = Sheet(content, lines, {name: [] for name in head.names if name}, delimiter, has_header)
+    for line, cells in Grid(content, Spelling(can_be_given=False), head._replace(is_file=names.find)).cells():
         lines.append(line)
         for name, column in sheet.columns.items():
             column.append(cells[name])
@@ -131,7 +133,7 @@ def _head(content: Content, names: Names) -> tuple[Head, bool]:
     delimiter = max(delimiters, key=lambda delimiter: _fitness(texts.values(), delimiter, names))
     cells = {line: lists.unquoted(text, delimiter) for line, text in texts.items()}
     naming = [line for line in cells if any(map(names.find, cells[line]))]
-    lines = [line for line in cells if line in naming or not texts[line].lstrip().startswith("#")]
+    lines = [line for line in cells if line in naming or not texts[line].lstrip().startswith(("#", "sep="))]
     if not lines:
         raise DataError(f"{content} has no rows; name another table")
     body = naming or lines[1:] or lines
@@ -140,11 +142,11 @@ def _head(content: Content, names: Names) -> tuple[Head, bool]:
     rows = [row + [""] * width for row in rows]
     path_at = max(range(width), key=lambda at: len({row[at] for row in rows if names.find(row[at])}))
     spaced = lists.is_spaced(texts[body[0]], delimiter)
-    for line in reversed(lines[: lines.index(body[0])]):
+    for line in lines[: lines.index(body[0])]:
         header = [cell.strip().lower() for cell in cells[line]]
         if 1 < len(header) == width - 1:  # CelebA's has no cell for the files
             header.insert(0, "")
-        if len(header) >= width and _is_header(header, rows, path_at):
+        if len(header) >= width and all(header[1:width]) and _is_header(header, rows, path_at):
             header[path_at] = header[path_at] or "path"
             return Head(line, delimiter, header, path_at, spaced), True
     return Head(lines[0] - 1, delimiter, [f"column{at + 1}" for at in range(width)], path_at, spaced), False
@@ -160,7 +162,7 @@ def _fitness(texts: Iterable[str], delimiter: str, names: Names) -> tuple[int, i
 
 def _is_header(cells: list[str], rows: list[list[str]], path_at: int) -> bool:
     """Tell whether a line is unlike the rows below it. A row whose file is missing must not pass for a header."""
-    if cells[path_at] in ("", *PATH_COLUMNS):
+    if cells[path_at] in PATH_COLUMNS:
         return True
     if FILE_NAME.fullmatch(cells[path_at]):
         return False

@@ -12,14 +12,15 @@ from anyrec.codecs import field_values
 from anyrec.errors import NotFoundError, wrap_parse_errors
 from anyrec.formats.listing.joins import Rows
 from anyrec.formats.listing.lists import Content
-from anyrec.formats.listing.sheets import Names
+from anyrec.formats.listing.sheets import Names, lists_samples
 from anyrec.formats.members import Members
 from anyrec.formats.record_sources import RecordsBase
 from anyrec.formats.registry import naming, one_file
 from anyrec.formats.shared.tree_source import tree_source
 from anyrec.keys import ByteKeys, byte_keys, printable
-from anyrec.layouts.names import ALL_SPLITS, unlike_classes
-from anyrec.layouts.splits import is_meant, no_such_split, one_split, places_of, subfolders, training_first
+from anyrec.layouts.decide import several_splits
+from anyrec.layouts.names import ALL_SPLITS, DOCUMENT_SUFFIXES, HUB_TABLE, unlike_classes
+from anyrec.layouts.splits import is_meant, no_such_split, places_of, split_names, subfolders, training_first
 from anyrec.layouts.stems import archive_folder, mains_of, stem_of
 from anyrec.redaction import url_name
 from anyrec.schema import Absent, Array, Column, Columns, Field, Options, field_of
@@ -64,10 +65,15 @@ def by_keys(source: Source, options: Options) -> Source:
     return Tabled(source, arrays.arrays(build), digest)
 
 
-def names_in(members: Members, paths: Mapping[int, str]) -> Names:
+def names_in(members: Members, paths: Mapping[int, str], *, by_stem: bool = True) -> Names:
     """Return the finder of these files. A list may name the opened folder too, and those above it."""
     root = archive_folder(members.file.name).rstrip("/")
-    return Names({row: f"{root}/{path}" for row, path in paths.items()}, mains_of(paths).paths)
+    return Names({row: f"{root}/{path}" for row, path in paths.items()}, no_documents(paths) if by_stem else ())
+
+
+def no_documents(paths: Mapping[int, str]) -> Mapping[int, str]:
+    """Return the files that a table may mean by a stem. A logo beside recordings must not hide those."""
+    return {row: path for row, path in paths.items() if not path.lower().endswith(DOCUMENT_SUFFIXES)} or paths
 
 
 def by_files(members: Members, tables: Sequence[Content], options: Options, open_tree: OpenTree) -> Source:
@@ -89,7 +95,7 @@ def by_files(members: Members, tables: Sequence[Content], options: Options, open
             rows.only(row, (owners[file] for file in found if file in owners), tree.location)
             for row, found in enumerate(rows.found)
         ]
-        classes = _number_label(rows, tree, members, options)
+        classes = _number_label(rows, tree, members, options) or _folders_agreeing(rows, tree, positions)
         more = [[_file(rows, row, cell) for row, cell in enumerate(cells)] for cells in rows.paths.values()]
         return _as_arrays(rows, positions, rows.values, classes) | {"files": np.array(files), "more": np.array(more)}
 
@@ -102,7 +108,10 @@ def by_files(members: Members, tables: Sequence[Content], options: Options, open
         files = tree_source(members, table, {"fields": names, "by": "folder"}, np.empty(0), [], options)
     source = Tabled(tree, arrays, digest, files)
     hints = replace(source.info.hints, digest=digest + (tree.info.hints.digest or members.file.digest()))
-    source.info = replace(source.info, hints=hints, split=options.split, left_out=())
+    used = [table.name.removeprefix(f"{members.file.name}/") for table in tables]
+    beside = [path for path in (*tree.info.beside, *tree.info.left_out) if path not in used]
+    facts = replace(source.info, left_out=(), beside=beside, metadata=[*used, *tree.info.metadata])
+    source.info = replace(facts, hints=hints, split=options.split)
     return source
 
 
@@ -113,29 +122,42 @@ def _digest(tables: Sequence[Content], options: Options) -> str:
 
 def _rows_in_split(members: Members, paths: Mapping[int, str], tables: Sequence[Content], split: str | None) -> Rows:
     """Return the rows of the split, by their column or by their files' folders."""
-    near = {row: path for row, path in paths.items() if path.startswith(tables[0].folder)}
-    if mains_of(near).kind != mains_of(paths).kind or not mains_of(near).kind:  # as in `meta/`
-        near = dict(paths)
-    rows = Rows(tables, names_in(members, near))
+    rows = Rows(tables, names_in(members, _in_reach(members, paths, tables[0])))
     rows.keep_split(split)
     for row, found in enumerate(rows.found):
         rows.only(row, found[:1], str)
     files = sorted({file for found in rows.found for file in found})
-    named = [paths[file] for file in files]
-    if split is None and "split" not in rows.values:
-        one_split(named, None, tables[0].name)
+    places = places_of([paths[file] for file in files], split)
+    splits = {file: place.name for file, place in zip(files, places or (), strict=False) if place}
+    has_twins = any(len(set(map(splits.get, found))) > 1 for found in rows.found)
+    name = tables[0].name.rpartition("/")[2]
+    if split is None and splits and "split" not in rows.values:
+        known = split_names(splits.values())
+        choices = [{"split": own} for own in known if has_twins and is_meant(own, name)]
+        raise several_splits(tables[0].name, known, choices)
     if split in (None, ALL_SPLITS):
         return rows
-    places = places_of(named, split) or [None] * len(files)
-    inside = {file for file, place in zip(files, places, strict=True) if place and is_meant(split, place.name)}
-    own = [[file for file in found if file in inside] for found in rows.found]
-    if any(0 < len(mine) < len(found) for mine, found in zip(own, rows.found, strict=True)):
-        rows.found = list(own)  # as splits share names, a lost file must not pass for one of another split
-    elif "split" not in rows.values and inside:
-        rows.keep([row for row, found in enumerate(own) if found])
-    elif "split" not in rows.values and not is_meant(split, tables[0].name.rpartition("/")[2]):
-        raise no_such_split(tables[0].name, split, (place.name for place in places if place))
+    meant = {own for own in set(splits.values()) if is_meant(split, own)}
+    inside = [[file for file in found if splits.get(file) in meant] for found in rows.found]
+    if has_twins and meant:
+        rows.found = list(inside)  # a lost file must not pass for one of another split
+    elif meant and "split" not in rows.values:
+        rows.keep([row for row, found in enumerate(inside) if found])
+    elif "split" not in rows.values and not is_meant(split, name):
+        raise no_such_split(tables[0].name, split, splits.values())
     return rows
+
+
+def _in_reach(members: Members, paths: Mapping[int, str], table: Content) -> Mapping[int, str]:
+    """Return the files below the table's folder if it spells out their names, and else all."""
+    if not table.folder:
+        return paths
+    near = {row: path for row, path in paths.items() if path.startswith(table.folder)}
+    if stem_of(table.name).endswith(f"/{HUB_TABLE}") and len(near) > 1:
+        return near
+    if lists_samples(table, names_in(members, near, by_stem=False)):
+        return near
+    return paths
 
 
 def _with_companions(named: set[int], paths: Mapping[int, str]) -> list[int]:
@@ -173,6 +195,14 @@ def _number_label(rows: Rows, tree: Source, members: Members, options: Options) 
             del rows.values[rows.maybe_label]
             rows.values["label"] = [numbers[cell.strip()] for cell in cells]
             return list(classes)
+    return []
+
+
+def _folders_agreeing(rows: Rows, tree: Source, positions: list[int]) -> list[str]:
+    """Return the class folders if the table's labels are their numbers, as in Caffe's lists of ImageNet."""
+    with Pool() as pool:
+        if tree.info.classes and np.asarray(tree.column("label", pool))[positions].tolist() == rows.values.get("label"):
+            return tree.info.classes
     return []
 
 

@@ -12,16 +12,17 @@ from anyrec.formats.listing import extracted
 from anyrec.formats.listing.lists import Content
 from anyrec.formats.listing.sheets import lists_samples
 from anyrec.formats.members import Members
-from anyrec.formats.shared.tables import OpenTree, names_in, outside
+from anyrec.formats.shared.tables import OpenTree, names_in, no_documents, outside
 from anyrec.layouts import names
 from anyrec.layouts.decide import AmbiguousError, Choice, ChoiceError, Mixing, SplitsError, listed
 from anyrec.layouts.patterns import as_literal
-from anyrec.layouts.splits import is_meant, one_split, places_of, training_first
+from anyrec.layouts.splits import is_meant, one_split, places_of, subfolders, training_first
 from anyrec.layouts.stems import mains_of, stem_of, top_folder
 from anyrec.lazy import cached_property
 from anyrec.schema import Options
 
 MAX_READ = 100
+FEW = 2  # tables may be named like a picture by chance, as one is like its dataset's logo
 MAX_OFFERED = 3  # beside a held-out list, which leaves the advice room for a pattern
 
 
@@ -72,7 +73,7 @@ class TreeLists:
             both.sort(key=lambda choice: order.index(_split_in(choice)))
             return SplitsError(error.problem, [*both, *choices])
         except ChoiceError as error:
-            plain = error.choices
+            plain = error.choices[:2]
         if len(set(map(_split_in, choices)) - {None}) > 1:
             plain = list(map(Mixing, plain))
         problem = f"{self._members.file.name} has files that list its samples ({listed(self._lists)})"
@@ -107,7 +108,7 @@ class TreeLists:
         return outside(name, self._members.file, self._options)
 
     def _read(self, path: str) -> Content:
-        return Content(f"{self._members.file.name}/{path}", self._members.get(path) or b"", path[: path.rfind("/") + 1])
+        return Content(f"{self._members.file.name}/{path}", self._members.get(path) or b"", _folder(path))
 
     @cached_property
     def _survey(self) -> dict[str, Any]:
@@ -124,7 +125,7 @@ class TreeLists:
             return []
 
         def build() -> Any:
-            files = names_in(self._members, mains_of(dict(enumerate(self._members.paths()))).paths)
+            files = names_in(self._members, no_documents(dict(enumerate(self._members.paths()))))
             return np.array([path for path, table in tables.items() if lists_samples(table, files)], str)
 
         digests = "".join(xxhash.xxh3_64_hexdigest(table.data) for table in tables.values())
@@ -149,24 +150,27 @@ def _rank(path: str) -> tuple[bool, int]:
 
 
 def _survey(paths: list[str], split: str | None) -> str:
-    """Return the tables that may list samples. One that belongs to a sample or to a class does not."""
+    """Return the tables that may list samples. Those that each sample or each class has do not."""
     tables = [path for path in paths if path.lower().endswith(names.TABLE_SUFFIXES) and not names.is_note(path)]
     if not tables:
         return json.dumps({"tables": [], "has_splits": True})
     mains = list(mains_of(dict(enumerate(paths))).paths.values())
-    own = set(map(_name, mains))
+    stems = set(map(_name, no_documents(dict(enumerate(paths))).values()))
+    holders = {*subfolders(mains), *map(_folder, mains)}
     top = top_folder(mains)
-    holders = {folder[:end] for folder in {posixpath.dirname(path) + "/" for path in mains} for end in _ends(folder)}
-
-    def may_list(path: str) -> bool:
-        folder = path[: path.rfind("/") + 1]
-        is_general = folder not in holders or top.startswith(folder) or names.split_of(folder.split("/")[-2])
-        return _name(path) == names.HUB_TABLE or (bool(is_general) and _name(path) not in own)
-
-    tables = sorted(set(filter(may_list, tables)), key=lambda path: (_rank(path), path.count("/"), path))
+    of_samples = {path for path in tables if _name(path) in stems}
+    of_classes = {path for path in tables if _folder(path) in holders and not top.startswith(_folder(path))}
+    of_classes = {path for path in of_classes if not names.split_of(_name(posixpath.dirname(path)))}
+    passed_over = set()
+    if len(of_samples) > FEW:
+        passed_over |= of_samples
+    if len(set(map(_folder, of_classes))) > 1:
+        passed_over |= of_classes
+    tables = [path for path in set(tables) if path not in passed_over or _name(path) == names.HUB_TABLE]
+    tables.sort(key=lambda path: (_rank(path), path.count("/"), path))
     has_splits = bool(split) and places_of(mains, split) is not None
     return json.dumps({"tables": tables[:MAX_READ], "has_splits": has_splits, "top": top})
 
 
-def _ends(folder: str) -> list[int]:
-    return [at + 1 for at, letter in enumerate(folder) if letter == "/"]
+def _folder(path: str) -> str:
+    return path[: path.rfind("/") + 1]
