@@ -226,6 +226,16 @@ def test_hub_metadata_needs_no_option(stored):
     assert values(anyrec.open(root, split="all"), "text") == ["train", "test"]
 
 
+def test_hub_columns_of_files_name_their_fields(stored):
+    ds = anyrec.open(stored(FLAT | {"metadata.csv": "old_file_name,new_file_name\nimg/c3.png,img/a1.png"}))
+    assert {name: pixels[0, 0, 0] for name, pixels in ds[0].items()} == {"old": 2, "new": 0}
+
+
+def test_second_column_of_the_same_files_stays_text(tmp_path):
+    ds = anyrec.open(write(tmp_path, FLAT | {"t.csv": "key,path\nc3.png,img/c3.png"}), table="t.csv")
+    assert ds[0]["key"] == "c3.png"
+
+
 def test_file_that_lists_nothing_is_left_out(stored):
     assert len(anyrec.open(stored(FLAT | {"labels.csv": "id,label\n", "classes.txt": "cat\ndog\n"}))) == 3
 

@@ -98,6 +98,8 @@ class Rows:
     def _add(self, sheet: Sheet, naming: list[str], places: Sequence[int], prefix: str) -> None:
         """Make fields of a table's columns. Where their names say nothing or are taken, they get the `prefix`."""
         key, *paths = naming
+        if key.endswith(f"_{HUB_COLUMN}"):
+            paths = naming
         after = [name for name in list(sheet.columns)[list(sheet.columns).index(key) :] if name not in naming]
         lone = after[0] if len(after) == 1 and not sheet.has_header else None
         fields = {name: "label" if name == lone else name for name in sheet.columns if name not in naming}

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from operator import ne
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -203,11 +204,15 @@ def path_columns(sheet: Sheet, names: Names) -> list[str]:
         if 2 * sum(bool(FILE_NAME.fullmatch(str(cell).strip())) for cell in naming) > len(distinct):
             paths.append(name)
     most = max(counts.values(), default=0)
-    best = [name for name in PATH_COLUMNS if name in counts][:1] or [
-        name for name in counts if counts[name] == most > 0
-    ]
+    stated = [name for name in PATH_COLUMNS if name in counts]
+    if not most and not stated:
+        return []
+    best = stated[:1] or [name for name in counts if counts[name] == most]
     best = [name for name in best if name in paths][:1] or best
-    for other in best[1:]:
-        if list(map(names.find, sheet.columns[other])) != list(map(names.find, sheet.columns[best[0]])):
-            raise DataError(f"{sheet.content}: both {best[0]!r} and {other!r} name files; call the right column `path`")
-    return list(dict.fromkeys([*best[:1], *paths]))
+
+    def differs(name: str) -> bool:
+        return any(map(ne, map(names.find, sheet.columns[name]), map(names.find, sheet.columns[best[0]])))
+
+    for other in filter(differs, best[1:]):
+        raise DataError(f"{sheet.content}: both {best[0]!r} and {other!r} name files; call the right column `path`")
+    return [best[0], *(name for name in paths if name != best[0] and differs(name))]

@@ -19,7 +19,7 @@ from anyrec.formats.registry import naming, one_file
 from anyrec.formats.shared.tree_source import tree_source
 from anyrec.keys import ByteKeys, byte_keys, printable
 from anyrec.layouts.decide import several_splits
-from anyrec.layouts.names import ALL_SPLITS, DOCUMENT_SUFFIXES, HUB_TABLE, unlike_classes
+from anyrec.layouts.names import ALL_SPLITS, DOCUMENT_SUFFIXES, HUB_COLUMN, HUB_TABLE, unlike_classes
 from anyrec.layouts.splits import is_meant, no_such_split, places_of, split_names, subfolders, training_first
 from anyrec.layouts.stems import archive_folder, mains_of, stem_of
 from anyrec.redaction import url_name
@@ -103,7 +103,8 @@ def by_files(members: Members, tables: Sequence[Content], options: Options, open
     tree = tree_of(arrays["files"].tolist())
     files = None
     if len(arrays["more"]):
-        names = [name + "_" * (name in tree.schema) for name in json.loads(arrays["about"].item())["paths"]]
+        about = json.loads(arrays["about"].item())
+        names = [name + "_" * (name in tree.schema and not about["names_all_files"]) for name in about["paths"]]
         table = {"rows": arrays["more"], "blob": members.keys.blob, "bounds": members.keys.bounds}
         files = tree_source(members, table, {"fields": names, "by": "folder"}, np.empty(0), [], options)
     source = Tabled(tree, arrays, digest, files)
@@ -221,6 +222,7 @@ def _as_arrays(
             stored = byte_keys([field_values.encode("object", value) for value in values])
         arrays |= {f"values{number}": stored.blob, f"bounds{number}": stored.bounds}
     about = {"fields": fields, "paths": list(rows.paths), "classes": classes}
+    about["names_all_files"] = rows.key.endswith(f"_{HUB_COLUMN}")
     return arrays | {"about": np.array(json.dumps(about))}
 
 
@@ -242,6 +244,8 @@ class Tabled(Selected):
             self.schema[field] = Field(kind, dtype, optional=optional)
         hints = replace(inner.info.hints, follows_table=True, find_version=self._version)
         if files is not None:  # turning a picture would part it from its mask
+            if about["names_all_files"]:
+                del self.schema[next(iter(inner.schema))]
             self.schema |= files.schema
             decoding = {**hints.decoding, **files.info.hints.decoding}
             decoding = {name: style._replace(exif=False) for name, style in decoding.items()}
@@ -263,12 +267,12 @@ class Tabled(Selected):
         columns = {name: self._cells(self._columns[name], positions) for name in wanted if name in self._columns}
         if self._files is not None:
             columns |= self._files.fetch(positions, [name for name in wanted if name in self._files.schema], pool)
-        if fields is None:
+        if fields is None and self._files is None:
             return super().fetch(positions, None, pool) | columns
-        rest = [name for name in fields if name not in columns]
+        rest = [name for name in wanted if name not in columns]
         if rest:
             columns |= super().fetch(positions, rest, pool)
-        return {name: columns[name] for name in fields}
+        return {name: columns[name] for name in wanted}
 
     def _cells(self, number: int, positions: Array) -> Column:
         values = self._arrays[f"values{number}"]
