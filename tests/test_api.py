@@ -101,12 +101,12 @@ def test_a_bad_argument_names_its_keyword_and_flag(function, keyword, value):
 
 
 def test_pack_keeps_class_numbers_in_line(ds):
-    write_tree(Path("few"), classes=["dog"])
+    write_tree(Path("few"), classes=["dog", "sea lion"])
     with pytest.raises(anyrec.DataError, match="classes_from="):
         anyrec.pack("few", "b.rec")
     for classes_from in ("a.rec", Path("a.rec"), ds):
         anyrec.pack(Path("few"), Path("b.rec"), classes_from=classes_from, overwrite=True)
-        assert anyrec.open("b.rec").column("label").tolist() == [1] * 4
+        assert anyrec.open("b.rec").column("label").tolist() == [1] * 4 + [2] * 4
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

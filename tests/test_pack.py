@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -315,13 +316,12 @@ def test_an_extracted_table_takes_another_datasets_class_numbers(tree):
         ["train/cat", "val/cat"],
         ["Training", "Test"],
         ["train2017", "val2017", "annotations", "tools", "notes"],
-        ["train/cat", "train/dog"],
         ["cat/train", "cat/test"],
     ],
 )
 def test_splits_are_not_taken_for_classes(tmp_path, folders):
     root = write_tree(tmp_path / "root", folders, 1)
-    assert "--mix-splits" in refused(root, status=2)
+    assert "refused.rec --split " in refused(root, status=2)
     assert len(packed(root, "--mix-splits")) == len(folders)
 
 
@@ -372,3 +372,144 @@ def test_labels_do_not_shift_between_splits_at_a_url(request, tree, scheme, name
 def test_a_link_to_a_folder_that_contains_it_is_refused(tree, tmp_path, target):
     (tree / "cat" / "loop").symlink_to(target)
     assert "loop is a link to a folder that contains it" in cli("pack", tree, tmp_path / "a.rec", status=1).err
+
+
+def files_at(root, files):
+    for name, data in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
+    return root
+
+
+def advised(function, *arguments, **keywords):
+    """Run the first call that a refusal shows."""
+    with pytest.raises(anyrec.UsageError) as refusal:
+        function(*arguments, **keywords)
+    assert "to leave such samples out" not in str(refusal.value)
+    call = str(refusal.value).splitlines()[1].strip()
+    assert call.startswith(f"anyrec.{function.__name__}(")
+    return eval(call)
+
+
+@pytest.mark.parametrize("archive", [None, "zip", "gztar"])
+@pytest.mark.parametrize("options", [{"split": "val"}, {"split": "all"}, {"pattern": "val/{label}/{key}.jpg"}])
+def test_pack_gives_what_open_gives(tmp_path, archive, options):
+    root = source = write_tree(tmp_path / "root", ["train/ant", "train/cat", "train/dog", "val/cat", "val/dog"], 2)
+    if archive:
+        source = shutil.make_archive(tmp_path / "root", archive, root)
+    anyrec.pack(source, tmp_path / "a.rec", renumber=True, **options)
+    ds, wanted = anyrec.open(tmp_path / "a.rec"), anyrec.open(root, **options)
+    assert ds.classes == wanted.classes
+    assert sorted(ds.column("label")) == sorted(wanted.column("label"))
+    assert sorted(sample["image"].tobytes() for sample in ds) == sorted(sample["image"].tobytes() for sample in wanted)
+
+
+def test_a_refusal_shows_calls_of_pack(tmp_path):
+    root = write_tree(tmp_path / "root", ["train/cat", "train/dog", "val/cat"], 2)
+    assert advised(anyrec.pack, root, tmp_path / "a.rec").samples == 4
+
+
+@pytest.mark.parametrize("folder", ["masks", "masks/val"])
+def test_companions_go_by_the_path_with_or_without_the_split(tmp_path, folder):
+    root = files_at(
+        tmp_path / "root", {f"{split}/{at}.jpg": picture_file(at) for split in ("train", "val") for at in (0, 1)}
+    )
+    files_at(
+        tmp_path / "masks",
+        {f"{split}/{at}.txt": f"{split}{at}".encode() for split in ("train", "val") for at in (0, 1)},
+    )
+    ds = packed(root, "--split", "val", "--with", f"note={tmp_path / folder}")
+    assert ds.column("note") == [b"val0", b"val1"]
+
+
+def test_a_lone_folder_is_a_class_where_classes_are_given(tree):
+    packed(tree, name="all.rec")
+    for name in ("cat", "sea lion"):
+        shutil.rmtree(tree / name)
+    assert list(packed(tree).schema) == ["image"]
+    assert packed(tree, "--classes-from", tree.parent / "all.rec")[0]["label"] == 1
+    (tree / "dog").rename(tree / "ant")
+    assert "'ant'" in refused(tree, "--classes-from", tree.parent / "all.rec")
+
+
+def test_data_takes_each_file_as_it_is(tmp_path):
+    files = {"a/1.jpg": picture_file(0), "a/1.txt": b"text", "b/2.json": b"{}"}
+    ds = packed(files_at(tmp_path / "root", files), "--field", "data")
+    assert (ds.keys, ds.column("data"), ds.column("label").tolist()) == (list(files), list(files.values()), [0, 0, 1])
+
+
+def test_a_class_without_the_suffixes_keeps_its_number(tree):
+    for path in (tree / "cat").glob("*.png"):
+        path.unlink()
+    ds = packed(tree, "--exts", "png")
+    assert (ds.classes, ds[0]["label"]) == (["cat", "dog", "sea lion"], 1)
+
+
+def test_a_shard_looks_only_at_its_own_files(tmp_path, monkeypatch):
+    root = write_tree(tmp_path / "root", ["cat", "dog"], 60)
+    seen = set()
+    stat = os.stat
+    monkeypatch.setattr(os, "stat", lambda path, **options: seen.add(str(path)) or stat(path, **options))
+    anyrec.pack(root, tmp_path / "a.rec", shard=(0, 2))
+    assert sum("/cat/" in path for path in seen) == 60
+    assert sum("/dog/" in path for path in seen) < 20
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize("labelled", [[0, 1], [3, 4]])
+def test_samples_without_an_optional_field_are_kept(tmp_path, suffix, labelled):
+    files = {f"images/{at}.jpg": picture_file(at) for at in range(6)}
+    root = files_at(tmp_path / "root", files | {f"labels/{at}.txt": b"0 0.5 0.5 0.1 0.1" for at in labelled})
+    anyrec.pack(root, tmp_path / f"packed{suffix}")
+    anyrec.pack(root / "images", tmp_path / f"with{suffix}", with_={"labels": root / "labels"})
+    anyrec.convert(root, tmp_path / f"converted{suffix}", fields=["images", "labels"])
+    anyrec.extract(root, tmp_path / "out")
+    anyrec.pack(tmp_path / "out/samples.csv", tmp_path / f"again{suffix}")
+    for name in ("packed", "with", "converted", "again"):
+        ds = anyrec.open(tmp_path / f"{name}{suffix}")
+        assert ["labels" in sample for sample in ds] == [at in labelled for at in range(6)]
+
+
+def test_stray_companions_do_not_stop_class_folders(tree):
+    (tree / "cat/0.txt").write_text("blurred")
+    ds = packed(tree)
+    assert (len(ds), ds[0]["text"], list(ds[1])) == (12, "blurred", ["image", "label"])
+
+
+@pytest.mark.parametrize("function", [anyrec.pack, anyrec.convert])
+def test_an_optional_image_is_refused_with_a_call_that_keeps_all_samples(tmp_path, function):
+    files = {f"JPEGImages/{at}.jpg": picture_file(at) for at in range(6)}
+    masks = {f"SegmentationClass/{at}.png": encoded(np.zeros((24, 32), np.uint8)) for at in (0, 1)}
+    root = files_at(tmp_path / "root", files | masks)
+    assert advised(function, root, tmp_path / "a.rec", on_error="skip").samples == 6
+
+
+def test_a_field_that_changes_its_type_costs_no_samples(tmp_path):
+    class Changing(anyrec.Source):
+        def __init__(self):
+            self.schema = {"id": anyrec.Field("number"), "note": anyrec.Field("text")}
+
+        def __len__(self):
+            return 3
+
+        def fetch(self, positions, fields, pool):
+            return {"id": positions, "note": [["a", 1, 2][at] for at in positions]}
+
+    with pytest.raises(anyrec.UsageError, match=r"fields=\['id'\]"):
+        anyrec.convert(anyrec.Dataset(Changing()), tmp_path / "a.rec", on_error="skip")
+
+
+def test_a_table_chooses_the_samples_and_adds_fields(tree):
+    (tree.parent / "rows.csv").write_text("name,weight\ndog/1.png,2.5\ncat/0.jpg,4\n")
+    files_at(tree.parent / "notes", {"dog/1.txt": b"a dog", "cat/0.txt": b"a cat"})
+    ds = packed(tree, "--table", tree.parent / "rows.csv", "--with", f"note={tree.parent / 'notes'}")
+    assert [(sample["label"], sample["weight"], sample["note"]) for sample in ds] == [
+        (1, 2.5, b"a dog"),
+        (0, 4, b"a cat"),
+    ]
+
+
+def test_a_lists_split_keeps_its_rows_companions(tree):
+    listed = list_of(tree, ",", split=["train", "val", "val"])
+    files_at(tree.parent / "notes", {f"cat/{at}.txt": b"%d" % at for at in range(3)})
+    assert column(listed, "note", "--split", "val", "--with", f"note={tree.parent / 'notes'}") == [b"1", b"2"]

@@ -195,7 +195,7 @@ def test_convert_carries_a_field_that_one_group_has(tmp_path):
     path = h5(tmp_path / "a.h5", arrays, {f"demo_{n}": {"success": n % 2} for n in range(40)})
     try:
         anyrec.convert(path, tmp_path / "b.lmdb")
-    except anyrec.DataError as error:
+    except anyrec.UsageError as error:
         assert "note" in str(error)
     else:
         assert_holds(anyrec.open(tmp_path / "b.lmdb")[17], {"note": ramp(1, 2), "success": 1})

@@ -99,7 +99,9 @@ class BaseWriter:
                 where = f"key {key!r}"
                 if key is None:
                     where = f"sample {self._active_draft().count}"
-                raise with_location(error, f"{self.path}, {where}") from None
+                located = with_location(error, f"{self.path}, {where}")
+                vars(located).update(vars(error))
+                raise located from None
 
     def skip(self, reason: str) -> None:
         """Count a sample as done without writing it.

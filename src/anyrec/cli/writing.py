@@ -53,11 +53,14 @@ def _print_index(report: "IndexReport") -> None:
 
 
 def pack(
-    source: Annotated[str, Argument(metavar="SRC", help="A folder, or a .lst, .csv or .tsv list.")],
+    source: Annotated[str, Argument(metavar="SRC", help="A folder, zip or tar, or a .lst, .csv or .tsv list.")],
     dest: Destination,
     writing: Writing,
     sharding: Sharding,
-    split: Annotated[list[str] | None, Option(help="Write DEST_train and DEST_val: train=0.9,val=0.1.")] = None,
+    split: Annotated[list[str] | None, Option(help="The split to read. To write some: train=0.9,val=0.1.")] = None,
+    pattern: Annotated[str | None, Option(help="How paths name samples, fields and labels.")] = None,
+    table: Annotated[list[str] | None, Option(help="A list whose rows are the samples; several join.")] = None,
+    fields: Annotated[list[str] | None, Option(help="Only these fields, with commas between.")] = None,
     field: Annotated[str | None, Option(help="The files' field: image, mask, or data for files of any kind.")] = None,
     with_: Annotated[
         list[str] | None, Option("--with", metavar="FIELD=DIR", help="Add files of the same stem.")
@@ -86,11 +89,14 @@ def pack(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Pack a folder tree or a list of files into a dataset."""
+    """Pack a folder, an archive or a list of files into a dataset."""
     report = anyrec.pack(
         source,
         dest,
-        split=split_of(listed(split)),  # type: ignore[arg-type]
+        split=split_of(listed(split)),
+        pattern=pattern,
+        table=table,
+        fields=listed(fields),
         field=field,
         with_=pairs(with_ or (), "--with", "FIELD=DIR"),
         masks=listed(masks),

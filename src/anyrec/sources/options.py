@@ -46,7 +46,8 @@ class WithOptions(View):
         if field.kind == "picture" and self._options.mode == "encoded":
             return Field("bytes")
         is_mask = name in self._masks and field.kind in ("picture", "array")
-        return replace(field, mask=is_mask, optional=field.optional and not self._options.fields)
+        is_required = self._options.fields and not self._options.as_stored  # a copy must know of the gaps
+        return replace(field, mask=is_mask, optional=field.optional and not is_required)
 
     def _decode_options(self, name: str) -> DecodeOptions:
         decoding = self._hints.decoding.get(name, DecodeOptions())._replace(to_8_bit=bool(self._options.mode))

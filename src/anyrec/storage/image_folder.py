@@ -22,6 +22,9 @@ SETTLED_NS = 2 * 10**9
 class ImageFolder(File):
     """It has no bytes of its own. Its format sets `version` and `size` once it has listed the files."""
 
+    # Given a local folder's files and empty folders, returns those that count.
+    choose: Callable[[list[str], list[str]], tuple[list[str], list[str]]] | None = None
+
     def __init__(self, location: str, storage_options: StorageOptions = None) -> None:
         self.location = location
         self.name = url_name(location).rstrip("/")

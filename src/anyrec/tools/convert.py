@@ -16,7 +16,7 @@ from anyrec.tools.arguments import OnError, Shard, named
 from anyrec.tools.exclusions import given_exclusions
 from anyrec.tools.inputs.datasets import Sources, open_spec
 from anyrec.tools.output.job import WriteJob, WriteReport
-from anyrec.tools.write_arguments import recoding, write_options
+from anyrec.tools.write_arguments import write_options
 
 if TYPE_CHECKING:
     from anyrec.tools.auditing.findings import AuditReport
@@ -114,25 +114,9 @@ def convert(
         >>> anyrec.open("two.rec").classes == ds.classes
         True
     """
-    read_split, shares = arguments.split_or_shares(split)
+    read_split, _ = arguments.split_or_shares(split)
     sharding = arguments.sharding(shards, shard, scheduler)
-    writing = write_options(
-        dialect=dialect,
-        recoding=recoding(
-            resize=resize,
-            center_crop=center_crop,
-            quality=quality,
-            encoding=encoding,
-            color=color,
-            independent=independent,
-        ),
-        shuffle=shuffle,
-        seed=seed,
-        split=shares,
-        shards=sharding.shards,
-        renumber=renumber,
-        on_error=on_error,
-    )
+    writing = write_options(locals(), sharding.shards)
     options = open_options(
         fields=fields,
         mode=mode,

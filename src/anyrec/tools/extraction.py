@@ -30,7 +30,7 @@ from anyrec.schema import IMAGE_SUFFIXES, Absent, Key, Kind, Picture, kind_of
 from anyrec.sources.base import Source
 from anyrec.sources.scan import each_or_error, windows
 from anyrec.threads import Pool
-from anyrec.writing.copying import stored_window
+from anyrec.writing.copying import stored_window, with_gaps_as_objects
 from anyrec.writing.sink import main_first
 
 LONGEST_NAME = 255
@@ -47,6 +47,7 @@ class Extraction:
     """
 
     def __init__(self, source: Source, root: Path, skip_errors: bool) -> None:
+        source, _ = with_gaps_as_objects(source)
         self._source = source
         self._root = root
         self._skip_errors = skip_errors

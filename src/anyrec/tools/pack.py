@@ -6,11 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from anyrec.advice import advises
 from anyrec.dataset import Dataset
 from anyrec.errors import UsageError
 from anyrec.formats.listing.lists import Spelling
 from anyrec.formats.listing.pack_spec import PackSpec
 from anyrec.formats.registry import sink_for
+from anyrec.opening import Tables, open_options
 from anyrec.storage.filesystems import is_http
 from anyrec.storage.paths import Location
 from anyrec.storage.urls import is_url
@@ -18,9 +20,10 @@ from anyrec.tools import arguments
 from anyrec.tools.arguments import OnError, Shard, named
 from anyrec.tools.class_names import check_neighbours, classes_at, classes_to_extend
 from anyrec.tools.output.job import WriteJob, WriteReport
-from anyrec.tools.write_arguments import recoding, write_options
+from anyrec.tools.write_arguments import write_options
 
 
+@advises
 def pack(
     source: Location,
     dest: Location,
@@ -31,7 +34,7 @@ def pack(
     on_error: OnError = "raise",
     shuffle: bool = False,
     seed: int = 0,
-    split: Mapping[str, float] | None = None,
+    split: str | Mapping[str, float] | None = None,
     renumber: bool = False,
     threads: int | None = None,
     resize: int | None = None,
@@ -55,14 +58,17 @@ def pack(
     own_classes: bool = False,
     mix_splits: bool = False,
     exif: bool | None = None,
+    fields: Sequence[str] | None = None,
+    pattern: str | None = None,
+    table: Tables = None,
 ) -> WriteReport:
-    """Pack a folder tree or a list of files into a dataset, as `anyrec pack` does.
+    """Pack the samples that `open` gives for a folder, an archive or a list of files, as `anyrec pack` does.
 
-    Each file is stored unchanged under its relative path, after a check that it decodes. The dataset appears whole
+    Each image is stored unchanged under its relative path, after a check that it decodes. The dataset appears whole
     or not at all, and the same call resumes an interrupted one.
 
     Args:
-        source: A local folder whose first-level folders are the classes, or a .lst, .csv or .tsv list.
+        source: A local folder, zip or tar, or a .lst, .csv or .tsv list.
         dest: A path or URL that ends in .lmdb, .rec, .h5, .mat, .tar or .parquet, which chooses the format.
         dialect: Write what other training code reads, such as "insightface" or "caffe".
         overwrite: Replace an existing destination.
@@ -70,7 +76,8 @@ def pack(
         on_error: "raise" stops at a bad sample, and "skip" leaves it out and lists it.
         shuffle: Write in a random order.
         seed: The seed of `shuffle` and `split`.
-        split: Shares by name that add up to 1. `{"train": 0.9, "val": 0.1}` writes DEST_train and DEST_val.
+        split: The source's split to read, such as "train". Or shares by name that add up to 1:
+            `{"train": 0.9, "val": 0.1}` writes DEST_train and DEST_val.
         renumber: Drop the keys, and number the samples.
         threads: The number of threads, by default one for each usable core.
         resize: Encode images anew, with a shorter side of this many pixels.
@@ -95,6 +102,9 @@ def pack(
         own_classes: Number the classes anew, whatever lies beside `dest`.
         mix_splits: Take folders named like train and val, or images and masks, as ordinary ones.
         exif: Whether masks and other added files fit the images after EXIF has turned them. False turns nothing.
+        fields: Pack only these fields.
+        pattern: Which parts of the paths name the sample, the field and the label, such as "{label}.{key}.jpg".
+        table: A list of files, or several that join, whose rows are the samples.
 
     Returns:
         A report with `datasets` (where they are), the numbers of `samples` and `classes`, a message for each
@@ -108,23 +118,9 @@ def pack(
     if isinstance(source, Dataset):
         raise UsageError("only files are packed; anyrec.convert takes a Dataset")
     sharding = arguments.sharding(shards, shard, scheduler)
-    writing = write_options(
-        dialect=dialect,
-        recoding=recoding(
-            resize=resize,
-            center_crop=center_crop,
-            quality=quality,
-            encoding=encoding,
-            color=color,
-            independent=independent,
-        ),
-        shuffle=shuffle,
-        seed=seed,
-        split=split,
-        shards=sharding.shards,
-        renumber=renumber,
-        on_error=on_error,
-    )
+    writing = write_options(locals(), sharding.shards)
+    read_split, _ = arguments.split_or_shares(split)
+    options = open_options(exif=exif, pattern=pattern, split=read_split, table=table)
     arguments.check_choice("decimal", decimal, (None, ".", ","))
     arguments.check_choice("quotes", quotes, (None, "keep", "strip"))
     if root is not None:
@@ -137,7 +133,8 @@ def pack(
         masks=arguments.names("masks", masks),
         suffixes=tuple(f".{suffix.lower().lstrip('.')}" for suffix in arguments.names("exts", exts)),
         spelling=Spelling(arguments.names("text", text), decimal, quotes),
-        exif=exif,
+        fields=arguments.names("fields", fields),
+        options=replace(options, as_stored=True),
         mix_splits=mix_splits,
     )
     job = WriteJob(
@@ -152,6 +149,8 @@ def pack(
         number_labels=bool(known_classes or own_classes),
         outputs=_outputs(job),
     )
+    if os.path.realpath(files.source) in files.outputs and files.source.is_file():
+        raise UsageError(f"{files.source} is the source; name another destination")
     job = replace(job, inputs=files)
     numbering_is_chosen = own_classes or classes_from is not None
     if not numbering_is_chosen and not is_http(job.destination) and job.input.classes:

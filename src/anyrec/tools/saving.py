@@ -13,7 +13,7 @@ from anyrec.sources.base import Source
 from anyrec.sources.scan import windows
 from anyrec.sources.verified import verified_values
 from anyrec.threads import Pool
-from anyrec.tools.inputs.datasets import DatasetInput
+from anyrec.tools.inputs.datasets import Input
 from anyrec.writer import BatchWriter
 from anyrec.writing.draft import DatasetInfo
 
@@ -26,7 +26,7 @@ def require_some(name: str, report: RepairReport) -> None:
 
 def save_readable(source: Source, request: RepairRequest, overwrite: bool) -> None:
     """Save each sample that can be read. One without a key gets its old position as one."""
-    samples = DatasetInput(source)
+    samples = Input(source)
     info = DatasetInfo(samples.classes, samples.masks, samples.kinds, features=samples.features)
     with BatchWriter(request.target, info, overwrite=overwrite) as writer:
         failure = _write_readable(source, samples, writer, request.report)
@@ -37,9 +37,7 @@ def save_readable(source: Source, request: RepairRequest, overwrite: bool) -> No
         _count_saved(source.info.name, writer, request.report)
 
 
-def _write_readable(
-    source: Source, samples: DatasetInput, writer: BatchWriter, report: RepairReport
-) -> DataError | None:
+def _write_readable(source: Source, samples: Input, writer: BatchWriter, report: RepairReport) -> DataError | None:
     """Return the last error, if there was any."""
     failure = None
     with Pool() as pool, progress("saving", len(samples)) as advance:

@@ -1,6 +1,7 @@
 """Checks the arguments that `pack` and `convert` share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 from anyrec.codecs.images import ENCODINGS
 from anyrec.tools import arguments
@@ -10,49 +11,28 @@ from anyrec.tools.output.recode import Recoding
 MAX_QUALITY = 100
 
 
-def recoding(
-    *,
-    resize: int | None,
-    center_crop: bool,
-    quality: int | None,
-    encoding: str | None,
-    color: str | None,
-    independent: Sequence[str],
-) -> Recoding:
-    """Return how images are to be encoded anew."""
+def write_options(given: Mapping[str, Any], shards: int | None) -> WriteOptions:
+    """Return what is written, from the arguments of either function."""
+    encoding = given["encoding"]
     if isinstance(encoding, str):
         encoding = encoding.lower().lstrip(".").replace("jpeg", "jpg")
     arguments.check_choice("encoding", encoding, (None, *ENCODINGS))
-    arguments.check_choice("color", color, (None, "RGB", "L"))
-    return Recoding(
-        resize=arguments.count("resize", resize),
-        center_crop=bool(center_crop),
-        quality=arguments.count("quality", quality, MAX_QUALITY),
+    arguments.check_choice("color", given["color"], (None, "RGB", "L"))
+    recoding = Recoding(
+        resize=arguments.count("resize", given["resize"]),
+        center_crop=bool(given["center_crop"]),
+        quality=arguments.count("quality", given["quality"], MAX_QUALITY),
         encoding=encoding,
-        color=color,
-        independent=arguments.names("independent", independent),
+        color=given["color"],
+        independent=arguments.names("independent", given["independent"]),
     )
-
-
-def write_options(
-    *,
-    dialect: str | None,
-    recoding: Recoding,
-    shuffle: bool,
-    seed: int,
-    split: Mapping[str, float] | None,
-    shards: int | None,
-    renumber: bool,
-    on_error: arguments.OnError,
-) -> WriteOptions:
-    """Return the options that decide what is written."""
     return WriteOptions(
-        dialect=dialect,
+        dialect=given["dialect"],
         recoding=recoding,
-        shuffle=bool(shuffle),
-        seed=arguments.whole_number("seed", seed),
-        splits=arguments.shares(split),
+        shuffle=bool(given["shuffle"]),
+        seed=arguments.whole_number("seed", given["seed"]),
+        splits=arguments.shares(arguments.split_or_shares(given["split"])[1]),
         shards=shards,
-        renumber=bool(renumber),
-        skip_errors=arguments.skips_errors(on_error),
+        renumber=bool(given["renumber"]),
+        skip_errors=arguments.skips_errors(given["on_error"]),
     )

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from anyrec.errors import DataError
-from anyrec.schema import Array, Key, Kind
-from anyrec.sources.base import Source
-from anyrec.sources.scan import windows
-from anyrec.threads import Pool
+from anyrec.schema import Absent, Array, Field, Key, Kind
+from anyrec.sources.base import Source, View
+from anyrec.sources.scan import each_or_error, in_steps, windows
+from anyrec.threads import SERIAL, Pool
 from anyrec.writing.draft import KeyedSample, batch_size
 from anyrec.writing.images import is_hugging_face
 
@@ -18,6 +18,24 @@ from anyrec.writing.images import is_hugging_face
 def stored_kinds(source: Source) -> dict[str, Kind]:
     """Return the kinds that a writer could not tell from a field's first value."""
     return {name: field.kind for name, field in source.schema.items() if field.kind == "object"}
+
+
+def with_gaps_as_objects(source: Source) -> tuple[Source, list[str]]:
+    """Return the fields that some samples lack too. Only a field of objects can store that, and images are none."""
+    gaps = [name for name, field in source.schema.items() if field.optional and _has_gap(source, name)]
+    objects = {name: Field("object") for name in gaps if source.schema[name].kind != "picture"}
+    if objects:
+        source = View(source)
+        source.schema = source.inner.schema | objects
+    return source, gaps
+
+
+def _has_gap(source: Source, name: str) -> bool:
+    for part in in_steps(range(len(source)), batch_size(source.cost.sample_bytes)):
+        values = each_or_error(lambda some: list(source.fetch(some, [name], SERIAL)[name]), part)
+        if any(value is Absent.FIELD for value in values):
+            return True
+    return False
 
 
 def stored_window(source: Source, positions: Array, pool: Pool) -> list[KeyedSample]:

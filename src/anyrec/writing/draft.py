@@ -15,7 +15,7 @@ from anyrec.metadata.manifest import Block, KeyType, Manifest
 from anyrec.metadata.table import dump_block
 from anyrec.schema import Key, Kind
 from anyrec.sources.scan import window_size
-from anyrec.writing.fields import EncodedColumn, FieldStats
+from anyrec.writing.fields import EncodedColumn, FieldStats, UnevenError
 from anyrec.writing.journal import Journal
 from anyrec.writing.keys import INT_LIMIT, MAX_KEY_BYTES, DuplicateKeyError, fitted_key, key_type_of, plain_index_key
 from anyrec.writing.numbering import Numbering
@@ -82,7 +82,8 @@ class Draft:
         names = dict.fromkeys(stats.name for stats in old_stats).keys()
         for item in items:
             if item.sample.keys() != names:
-                raise DataError(f"the sample has the fields {list(item.sample)}, but the first had {list(names)}")
+                message = f"the sample has the fields {list(item.sample)}, but the first had {list(names)}"
+                raise UnevenError(message, *sorted(map(str, item.sample.keys() ^ names)))
 
         new_stats = []
         columns = {}

@@ -21,6 +21,14 @@ _PLAIN = {bytes, str, int, float, bool, *_NUMPY_NUMBERS}
 _PLAIN_OR_PICTURE = {*_PLAIN, Picture}
 
 
+class UnevenError(DataError):
+    """A sample does not go with the earlier ones, though each may be sound."""
+
+    def __init__(self, message: str, *fields: str) -> None:
+        super().__init__(message)
+        self.fields = fields
+
+
 class EncodedColumn(NamedTuple):
     """One field of some samples. A number has no data and no checksum, as the metadata holds it itself."""
 
@@ -82,7 +90,7 @@ class FieldStats:
             values = examples = self._storable(values, masks)
         for value in examples:
             if self.kind not in ("object", _kind_of(value)):
-                raise DataError(f"the field {self.name!r} held {self.kind} so far, but now a {type(value).__name__}")
+                raise self._uneven(f"held {self.kind} so far, but now a {type(value).__name__}")
         stats = type(self)(**vars(self))
         column = stats._take(values)
         stats.count += len(values)
@@ -90,6 +98,9 @@ class FieldStats:
         if stats.has_declared_pictures and stats.pictures < stats.count:
             stats._check_may_hold_other_bytes(masks)
         return stats, column
+
+    def _uneven(self, fault: str) -> UnevenError:
+        return UnevenError(f"the field {self.name!r} {fault}", self.name)
 
     def _storable(self, values: Sequence[Any], masks: tuple[str, ...]) -> list[Any]:
         if all(map(is_plain_array, values)):
@@ -103,7 +114,7 @@ class FieldStats:
     def _check_may_hold_other_bytes(self, masks: tuple[str, ...]) -> None:
         """Refuse images among other bytes, where they would be read as bytes too."""
         if not _is_named_as_image(self.name, masks):
-            raise DataError(f"the field {self.name!r} mixes images with other bytes; give each a field of its own")
+            raise self._uneven("mixes images with other bytes; give each a field of its own")
 
     def _take(self, values: Sequence[Any]) -> EncodedColumn:
         if self.kind == "number":
@@ -133,8 +144,8 @@ class FieldStats:
                 )
         self.dtypes = _united(self.dtypes, map(_dtype_of, _one_of_each_type(numbers)))
         if self.has_huge_int and np.result_type(*self.dtypes).kind not in "biu":
-            raise DataError(
-                f"the field {self.name!r} mixes integers above 2^53 with floats, or signed with unsigned ones, "
+            raise self._uneven(
+                "mixes integers above 2^53 with floats, or signed with unsigned ones, "
                 "so they would be rounded; give all its values one integer type"
             )
 
@@ -164,7 +175,7 @@ class FieldStats:
                 if self.exif is None:
                     self.exif = style.exif
                 elif is_declared:
-                    raise DataError(
+                    raise UnevenError(
                         "the sources disagree on applying EXIF orientation; pass --exif or --no-exif (exif=False)"
                     )
         if styles:

@@ -1,14 +1,14 @@
 """Reads the files of a folder in place, on a disk or a server."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 import xxhash
 
 from anyrec.errors import StorageError, wrap_os_errors
-from anyrec.formats.listing.reading import read_each, read_file
+from anyrec.formats.listing.reading import WAITING_READS, read_each, read_file, version_of
 from anyrec.formats.members import Members
 from anyrec.formats.registry import one_file
 from anyrec.keys import ByteKeys
@@ -23,7 +23,6 @@ from anyrec.storage.remote import joined_url
 from anyrec.storage.walk import Entry, visible_entries, walk
 from anyrec.threads import Pool
 
-WAITING_READS = 16  # at once, where each waits for a disk or a server
 SIZED_FILES = 16
 SPLIT_DEPTH = 2  # a split's folder is the one that is opened, or the one above, as in val/images
 
@@ -38,7 +37,12 @@ class Folder(Members):
     def __init__(self, file: ImageFolder) -> None:
         super().__init__(file)
         with wrap_os_errors(file.name):
-            table = self._list_server() if file.remote else cached_listing(file.location, self._list_disk)
+            if file.remote:
+                table = self._list_server()
+            elif file.choose:
+                table, _ = self._list_disk()
+            else:
+                table = cached_listing(file.location, self._list_disk)
         self.keys = ByteKeys(table["blob"], table["bounds"])
         self.empty_folders = table["empty"].tolist()
         file.size = int(table["size"][0])
@@ -47,7 +51,7 @@ class Folder(Members):
     def _list_disk(self) -> tuple[dict[str, Array], list[str]]:
         root = self.file.location
         folders = []
-        empty = []
+        empty: list[str] = []
 
         def entries(folder: str) -> list[Entry]:
             found = [entry for entry in visible_entries(folder) if not is_litter(entry.name)]
@@ -57,6 +61,8 @@ class Folder(Members):
             return found
 
         paths = sorted(walk(root, entries))
+        if self.file.choose:
+            paths, empty = self.file.choose(paths, empty)
         mains = list(mains_of(dict(enumerate(paths))).paths.values())
         sizes = []
         for at in evenly_spaced(len(mains), SIZED_FILES):
@@ -103,7 +109,7 @@ class Folder(Members):
         return f"{self.file.location}/{os.fsdecode(self.keys.at(row))}"
 
     def location(self, row: int) -> str:
-        return f"{self.file.name}/{self.keys[row]!s}"
+        return f"{self.file.name}/{self.path(row)}"
 
     def read(self, rows: Array) -> list[bytes]:
         with Pool(WAITING_READS) as pool, wrap_os_errors(self.file.name):
@@ -128,15 +134,3 @@ def _table(paths: list[str], empty: list[str], size: int) -> dict[str, Array]:
     version = xxhash.xxh3_64_hexdigest(b"".join([keys.blob.data, keys.bounds.data, ascii(empty).encode()]))
     table = {"empty": np.array(empty, str), "size": np.array([size]), "version": np.array([version])}
     return table | {"blob": keys.blob, "bounds": keys.bounds}
-
-
-def version_of(paths: Iterable[str]) -> str:
-    """Return a digest of the files' sizes and times."""
-    digest = xxhash.xxh3_64()
-    for path in paths:
-        stamp = b"missing,"
-        with suppress(OSError, ValueError):
-            status = os.stat(path)
-            stamp = b"%d %d %d," % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        digest.update(stamp)
-    return digest.hexdigest()

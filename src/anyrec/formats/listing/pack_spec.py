@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from anyrec.formats.listing.lists import Spelling
+from anyrec.schema import Options
 
 
 @dataclass(frozen=True)
 class PackSpec:
-    """A folder tree or a list of files, and how to read it. Unlike its rows, it can be sent to another machine."""
+    """A folder, an archive or a list of files, and how to read it. It can be sent to another machine."""
 
     source: Path
     root: Path | None = None  # what a list's paths are relative to
@@ -19,7 +20,8 @@ class PackSpec:
     masks: tuple[str, ...] = ()
     suffixes: tuple[str, ...] = ()
     spelling: Spelling = dataclasses.field(default_factory=Spelling)
-    exif: bool | None = None  # by default it is applied, and companions must be turned alike
+    fields: tuple[str, ...] = ()  # by default, all
+    options: Options = Options()  # noqa: RUF009
     mix_splits: bool = False
     outputs: tuple[str, ...] = ()  # real paths, which are no part of the source
     known_classes: tuple[str, ...] | None = None  # their numbers are kept

@@ -1,8 +1,7 @@
-"""Lists the files to pack, and settles their fields and classes. No listed file is read here."""
+"""Reads a list of files, and settles their fields and classes. No listed file is read here."""
 
 import marshal
 import mmap
-import os
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,12 +10,11 @@ from typing import Any
 
 import xxhash
 
-from anyrec.errors import DataError, NotFoundError, UsageError
+from anyrec.errors import DataError, UsageError
 from anyrec.formats.listing import extracted
 from anyrec.formats.listing.lists import Lst, Parser, Row, Table, relative
 from anyrec.formats.listing.pack_spec import PackSpec
-from anyrec.formats.listing.trees import Companions, Tree, check_are_classes
-from anyrec.schema import IMAGE_SUFFIXES, Kind
+from anyrec.schema import IMAGE_SUFFIXES
 
 _MARSHAL_VERSION = 2  # later ones spell equal rows in several ways, which would change the digest
 
@@ -47,32 +45,23 @@ class RowFile:
 
 
 class Listing:
-    """A row for each sample of a folder tree or a list, and what its columns mean."""
+    """A row for each sample of a list, and what its columns mean."""
 
     def __init__(self, spec: PackSpec) -> None:
-        source = spec.source
-        for path in (source, *spec.companions.values()):
-            if not path.exists():
-                raise NotFoundError(f"{path}: no such file or folder; check the path")
         self._spec = spec
         self.main_field = spec.field or "image"
         self.classes: list[str] | None = None
         self.masks = spec.masks
-        self.kinds: dict[str, Kind] = {}
         self.parsers: dict[str, Parser] = {}  # by column
         self.entries: dict[str, extracted.Entry] = {}  # by column, for a table that `extract` wrote
-        self._companions = {name: Companions(folder) for name, folder in spec.companions.items()}
         self._file_columns: dict[str, Parser] = {}  # which give the path of another file
-        if source.is_dir():
-            self.root = str(source)
-            self._read_tree()
-        else:
-            self.root = str(spec.root or source.parent)
-            self._read_list()
+        self.root = str(spec.root or spec.source.parent)
+        self._read_list()
         if not len(self.rows):
-            wanted = "files" if self.main_field == "data" else "images"
-            raise DataError(f"{source} holds no {wanted} to pack")
-        self._check_fields()
+            raise DataError(f"{spec.source} lists no files")
+        fields = [*self.file_fields(), *map(self.field_of, self.parsers)]
+        if len(set(fields)) < len(fields):
+            raise UsageError(f"two fields have the same name among {fields}; rename a column, or change --field")
 
     def field_of(self, column: str) -> str:
         """Return the name of the field that a column fills."""
@@ -82,70 +71,28 @@ class Listing:
 
     def file_fields(self) -> list[str]:
         """Return the fields whose values are read from files."""
-        return [self.main_field, *self._companions, *map(self.field_of, self._file_columns)]
+        return [self.main_field, *map(self.field_of, self._file_columns)]
 
     def paths(self, row: Row) -> dict[str, str]:
-        """Return the paths of a sample's files, by field."""
-        path = self._below_root(row.path)
-        paths = {self.main_field: path}
-        for name, tree in self._companions.items():
-            if os.path.isabs(row.path):
-                paths[name] = tree.of(os.path.relpath(path, self.root))
-            else:
-                paths[name] = tree.of(row.path)
+        """Return the paths of a sample's files, by field. An empty cell names none."""
+        paths = {self.main_field: self._below_root(row.path)}
         for column, parse in self._file_columns.items():
-            if not row.cells[column].strip():
-                raise DataError(f"its {column} is empty")
-            paths[self.field_of(column)] = self._below_root(parse(row.cells[column]))
+            if row.cells[column].strip():
+                paths[self.field_of(column)] = self._below_root(parse(row.cells[column]))
         return paths
 
     def where(self, row: Row) -> str:
         """Return how a message names a row."""
-        if row.line:
-            return f"{self._spec.source}, line {row.line} ({row.path})"
-        return f"{self.root}/{row.path}"
+        return f"{self._spec.source}, line {row.line} ({row.path})"
 
-    def _read_tree(self) -> None:
-        spec = self._spec
-        schema = extracted.Schema.load(spec.source)
-        if schema and sum(entry.names_files for entry in schema.columns.values()) > 1:
-            raise UsageError(
-                f"the folders of {spec.source} are fields that `anyrec extract` wrote, not classes. "
-                f"Pack {spec.source / extracted.TABLE}, or one of the folders"
-            )
-        suffixes = spec.suffixes or IMAGE_SUFFIXES
-        if self.main_field == "data":
-            suffixes = spec.suffixes or ("",)
-        companions = [os.path.realpath(folder) for folder in spec.companions.values()]
-        tree = Tree(
-            spec.source, lambda name: name.lower().endswith(suffixes), spec.outputs, companions, spec.mix_splits
-        )
-        self.folders = tree.folders
-        names = tree.class_names()
-        self.rows = RowFile(self._tree_rows(tree, labelled=bool(names)))
-        if not spec.mix_splits and not set(names) <= set(spec.known_classes or ()):
-            check_are_classes(spec.source, names)
-        numbers = self._number_classes(names)
-        if names:
-            self.parsers["label"] = numbers.__getitem__
-
-    def _tree_rows(self, tree: Tree, *, labelled: bool) -> Iterator[Row]:
-        for path in tree.files():
-            if not labelled:
-                yield Row(path, path, {})
-            elif "/" in path:
-                yield Row(path, path, {"label": path.partition("/")[0]})
-            else:
-                raise DataError(
-                    f"{self._spec.source / path} lies beside the class folders, so it has no label; move it into one"
-                )
+    def optional_fields(self) -> set[str]:
+        """Return the fields for which some rows name no file."""
+        columns = [column for column in self._file_columns if not all(row.cells[column].strip() for row in self.rows)]
+        return set(map(self.field_of, columns))
 
     def _read_list(self) -> None:
         spec = self._spec
-        suffix = spec.source.suffix.lower()
-        if suffix not in (".lst", ".csv", ".tsv", ".txt"):
-            raise UsageError(f"{spec.source} is no folder, .lst, .csv or .tsv; `anyrec convert` takes a dataset")
-        if suffix == ".lst":
+        if spec.source.suffix.lower() == ".lst":
             self._read_rows(Lst(spec.source))
             return
         schema = extracted.schema_for(spec.source, Path(self.root), spec.spelling)
@@ -181,8 +128,6 @@ class Listing:
         for column, entry in self.entries.items():
             if entry.mask:
                 self.masks += (entry.field,)
-            if entry.kind == "object":
-                self.kinds[entry.field] = entry.kind
             if entry.names_files and column != "path":
                 self._file_columns[column] = self.parsers.pop(column)
 
@@ -208,25 +153,8 @@ class Listing:
         known = list(self._spec.known_classes or ())
         taken = set(known)
         new = [name for name in names if name not in taken]
-        if new and not self._spec.new_classes:
-            raise DataError(
-                f"the classes {new[:10]} are not among the {len(known)} of --classes-from; remove or rename them"
-            )
         self.classes = known + new or None
         return {name: number for number, name in enumerate(known + new)}
-
-    def _check_fields(self) -> None:
-        fields = [*self.file_fields(), *map(self.field_of, self.parsers)]
-        if len(set(fields)) < len(fields):
-            raise UsageError(
-                f"two fields have the same name among {fields}; rename a column, or change --field or --with"
-            )
-        for name in self._spec.masks:
-            if name.lower() not in map(str.lower, self.file_fields()):
-                raise UsageError(
-                    f"--masks names {name!r}, but the fields are {fields}. "
-                    f"Name one of them, or add the masks by --with {name}=DIR"
-                )
 
     def _below_root(self, path: str) -> str:
         if path.startswith("/"):

@@ -1,7 +1,7 @@
 """The datasets that a command reads, given as locations or already open."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,12 @@ from anyrec.dataset import Dataset
 from anyrec.errors import DataError, UsageError, wrap_os_errors
 from anyrec.formats.registry import data_files
 from anyrec.joining import concat
+from anyrec.layouts.decide import AmbiguousError
 from anyrec.opening import open_source
-from anyrec.schema import Array, Key, Options, Picture
+from anyrec.schema import Absent, Array, Key, Options, Picture
 from anyrec.sources.base import Source, fingerprint
 from anyrec.sources.declared import carried_features
+from anyrec.sources.facts import WITHOUT_FILES
 from anyrec.sources.scan import each_or_error
 from anyrec.sources.views import Selected
 from anyrec.storage.file import File
@@ -24,12 +26,12 @@ from anyrec.storage.paths import Location
 from anyrec.threads import Pool
 from anyrec.tools.arguments import absolute, named
 from anyrec.tools.exclusions import Exclusions, not_excluded, read_exclusions
-from anyrec.tools.inputs.base import Input
 from anyrec.tools.inputs.views import StoredView, opened_in, view_digest
-from anyrec.writing.copying import stored_kinds, stored_window
+from anyrec.writing.copying import stored_kinds, stored_window, with_gaps_as_objects
 from anyrec.writing.draft import KeyedSample
 
 Sources = Location | Dataset | Sequence[Location] | Sequence[Dataset]
+Loaded = KeyedSample | DataError
 
 JPEG_END = b"\xff\xd9"
 _OPTIONS_OF_FILES = ("mode", "exif", "sample_axis", "pattern", "split", "table", "allow", "index", "storage_options")
@@ -82,7 +84,7 @@ class OpenSpec:
         if not all(opened.recipe.options.checksums for opened in opened_in(self.view)):
             raise UsageError("the dataset was opened with checksums=False, which hides damage; open it without")
 
-    def open(self) -> "DatasetInput":
+    def open(self) -> "Input":
         """Return the samples to write."""
         source = self.stored_source()
         if source.info.left_out and self.view is None and not self.options.chooses_samples:
@@ -97,7 +99,7 @@ class OpenSpec:
             exclusions = read_exclusions(self.exclude)
         if exclusions is not None:
             source = Selected(source, not_excluded(source, exclusions))
-        return DatasetInput(source, self)
+        return Input(source, self)
 
 
 def open_spec(source: Sources, options: Options, dialect: str | None, dialect_keyword: str = "dialect") -> OpenSpec:
@@ -159,11 +161,16 @@ def _view_spec(source: Source, options: Options) -> OpenSpec:
     return OpenSpec(locations, view=view, view_digest=digest)
 
 
-class DatasetInput(Input):
-    """A source's samples, with their images as ordinary files."""
+class Input:
+    """A source's samples for a writer. They load in any order, so that a run can be split and resumed."""
 
     def __init__(self, source: Source, spec: OpenSpec | None = None) -> None:
+        source, gaps = with_gaps_as_objects(source)
         self._source = source
+        # A sample without its main image is damaged, but a further image may be optional.
+        for name in list(source.schema)[1:]:
+            if name in gaps and source.schema[name].kind == "picture":
+                raise self.refusal(f"only some samples have the image {name!r}, which cannot be stored so", [name])
         self._spec = spec
         self.classes = source.info.classes
         self.kinds = stored_kinds(source)
@@ -176,7 +183,18 @@ class DatasetInput(Input):
     def __len__(self) -> int:
         return len(self._source)
 
+    def refusal(self, problem: str, fields: Sequence[str]) -> UsageError:
+        """Return the error for fields that sound samples differ in, so that skipping would lose those."""
+        problem = f"{self._source.info.name}: {problem}".removeprefix(f"{WITHOUT_FILES}: ")
+        rest = [name for name in self._source.schema if name not in fields]
+        if not rest or len(rest) == len(self._source.schema):
+            return UsageError(problem)
+        error = AmbiguousError(problem)
+        error.calls = [({"fields": rest}, f"{len(self)} samples, without {', '.join(fields)}")]
+        return error
+
     def plan(self) -> object:
+        """Return a value that changes with the list of samples, and with the options that shape one."""
         versions = [file.version for file in self._source.info.files]
         find_version = self._source.info.hints.find_version
         if find_version:
@@ -184,28 +202,47 @@ class DatasetInput(Input):
         return self._spec, fingerprint(self._source), versions
 
     def version(self, indices: Array) -> object:
-        return None  # the plan has it
+        """Return a value that changes with these samples' content, as far as the plan does not."""
+        return None
 
     def key(self, index: int) -> Key | None:
+        """Return a sample's key, or None where the samples are only numbered."""
         if self._source.info.keyed:
             return self._source.key(index)
         return None
 
-    def load(self, indices: Array, pool: Pool) -> list[KeyedSample | DataError]:
+    def load(self, indices: Array, pool: Pool) -> list[Loaded]:
+        """Return each sample, or an error that names it. Chunks load in turn, as threads would fight over the GIL."""
         return each_or_error(lambda part: stored_window(self._source, part, pool), indices)
 
-    def check(self, indices: Array, items: list[KeyedSample | DataError]) -> list[KeyedSample | DataError]:
-        for at, item in enumerate(items):
-            if isinstance(item, DataError):
-                continue
+    def check(self, indices: Array, items: list[Loaded]) -> list[Loaded]:
+        """Return a loaded chunk with errors in place of its bad samples. This heavy part runs on all cores."""
+        for at, (index, item) in enumerate(zip(indices.tolist(), items, strict=True)):
             try:
-                for value in item.sample.values():
-                    if isinstance(value, Picture) and isinstance(value.data, bytes):
-                        is_whole_jpeg = jpeg_header(value.data) and value.data.endswith(JPEG_END)
-                        if not is_whole_jpeg:
-                            check_is_whole(value.data)
-                        value.data = file_of(value)
-                        value.swapped = False
+                if not isinstance(item, DataError):
+                    self._check_sample(index, item.sample)
             except DataError as error:
-                items[at] = DataError(f"{self._source.location(indices[at])}: {error}")
+                items[at] = DataError(f"{self._source.location(index)}: {error}")
         return items
+
+    def _check_sample(self, index: int, sample: Mapping[str, Any]) -> None:
+        for at, (name, value) in enumerate(sample.items()):
+            if value is Absent.FIELD and name in self._source.schema and name not in self.kinds:
+                if not at:
+                    raise DataError(f"it has no {name}")
+                raise self.refusal(f"only some samples have the field {name!r}", [name])
+            try:
+                if isinstance(value, Picture):
+                    self._check_picture(value)
+            except DataError as error:
+                raise DataError(f"its {name}: " * bool(at) + str(error)) from None
+
+    def _check_picture(self, picture: Picture) -> None:
+        """Refuse a file that is cut off, and make an ordinary one of any other."""
+        if not isinstance(picture.data, bytes):
+            return
+        is_whole_jpeg = jpeg_header(picture.data) and picture.data.endswith(JPEG_END)
+        if not is_whole_jpeg:
+            check_is_whole(picture.data)
+        picture.data = file_of(picture)
+        picture.swapped = False

@@ -1,125 +1,234 @@
-"""Reads and checks ordinary files, from a folder tree or a list, as the input of `pack`."""
+"""The input of `pack`: what `open` gives for ordinary files, with further folders as fields, and checked."""
 
-import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import cast
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
 
-import xxhash
+import numpy as np
 
 from anyrec.codecs.image_files import header
+from anyrec.codecs.images import file_of
 from anyrec.errors import DataError, UsageError
 from anyrec.formats.listing.lists import Row
 from anyrec.formats.listing.pack_spec import PackSpec
-from anyrec.formats.listing.reading import RowReader, read_each, read_file
-from anyrec.formats.listing.rows import Listing
+from anyrec.formats.listing.reading import RowSource, read_each, read_file, version_of
 from anyrec.imaging.decode_errors import decode_error
-from anyrec.schema import Array, Key, Picture, evenly_spaced
-from anyrec.threads import Pool
+from anyrec.layouts.names import is_image
+from anyrec.schema import Absent, Array, Columns, DecodeOptions, Field, Picture
+from anyrec.sources.base import Fields, Source, View, fingerprint
+from anyrec.sources.views import Selected
+from anyrec.storage.walk import visible_entries
+from anyrec.threads import SERIAL, Pool
+from anyrec.tools.arguments import named
 from anyrec.tools.inputs.alignment import check_same_size, check_same_turn
-from anyrec.tools.inputs.base import Input
-from anyrec.writing.draft import KeyedSample
+from anyrec.tools.inputs.datasets import Input, Loaded
+from anyrec.tools.inputs.loose import open_files
 
-SIZED_SAMPLES = 16
+LEAST_ITEM_BYTES = 64 << 10
+_VERIFIED = {exif: DecodeOptions(exif=exif, verified=True) for exif in (False, True)}  # as `check` sees to that
 
 
 class FileInput(Input):
     """The files that a `PackSpec` names, as samples."""
 
     def __init__(self, spec: PackSpec) -> None:
-        listing = Listing(spec)
-        self._spec = spec
-        self._listing = listing
-        self._rows = listing.rows
-        self._reader = RowReader(spec, listing)
-        self.classes = listing.classes
-        self.masks = listing.masks
-        self.kinds = listing.kinds
-        sizes = map(self._size, evenly_spaced(len(self), SIZED_SAMPLES).tolist())
-        self.item_bytes = max(self.item_bytes, *sizes)
-        if spec.field is None and not listing.entries and all(map(self._is_palette, self._rows)):
+        self._files = files = _Files(open_files(spec), spec)
+        super().__init__(files)
+        self._pack = spec
+        self.item_bytes = max(self.item_bytes, LEAST_ITEM_BYTES)
+        self.origins = ()  # no dataset is read
+        self._must_fit = files.fields_beside()
+        may_be_masks = spec.field is None and not files.is_extracted and files.main == "image" in files.schema
+        if may_be_masks and all(map(self._is_palette, range(len(self)))):
             raise UsageError(
                 f"{spec.source} holds only palette images. Pass --field mask if their indices are class ids, "
                 "or --field image if their colours are meant"
             )
 
-    def __len__(self) -> int:
-        return len(self._rows)
-
     def plan(self) -> object:
-        spec = dataclasses.replace(self._spec, known_classes=None, outputs=())
-        return spec, self.classes, self._rows.digest, self._listing.entries
+        spec = replace(self._pack, known_classes=None, outputs=())
+        return spec, self.classes, fingerprint(self._files), self._files.list_version()
 
     def version(self, indices: Array) -> object:
-        digest = xxhash.xxh3_128()
-        for index in indices.tolist():
-            for status in self._statuses(index):
-                digest.update(b"%d %d %d %d," % (index, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        return digest.hexdigest()
+        return version_of(path for index in indices.tolist() for path in self._files.paths(index).values())
 
-    def key(self, index: int) -> Key | None:
-        return self._rows[index].key
-
-    def load(self, indices: Array, pool: Pool) -> list[KeyedSample | DataError]:
-        rows = [self._rows[index] for index in indices.tolist()]
-        return read_each(self._item, rows, pool)
-
-    def check(self, indices: Array, items: list[KeyedSample | DataError]) -> list[KeyedSample | DataError]:
-        places = []
-        files = []
-        for at, item in enumerate(items):
-            if isinstance(item, DataError):
-                continue
-            for name, value in item.sample.items():
-                if isinstance(value, Picture):
-                    places.append((at, name))
-                    files.append(cast(bytes, value.data))
-        for (at, name), fault in zip(places, map(decode_error, files), strict=True):
-            if fault and isinstance(items[at], KeyedSample):
-                where = self._listing.where(self._rows[indices[at]])
-                if name != self._listing.main_field:
-                    where += f": its {name}"
-                items[at] = DataError(f"{where}: {fault}")
-        if len(self._reader.readers) == 1:
+    def load(self, indices: Array, pool: Pool) -> list[Loaded]:
+        items = super().load(indices, pool)
+        if self._files.listed is None:
             return items
-        return [self._aligned(index, item) for index, item in zip(indices.tolist(), items, strict=True)]
+        for at, item in enumerate(items):
+            if not isinstance(item, DataError):
+                items[at] = item._replace(number=self._files.listed_row(indices[at]).number)
+        return items
 
-    def _size(self, index: int) -> int:
-        return sum(status.st_size for status in self._statuses(index))
+    def _check_picture(self, picture: Picture) -> None:
+        if picture.swapped or not isinstance(picture.data, bytes):
+            picture.data = file_of(picture)
+            picture.swapped = False
+        fault = decode_error(picture.data)
+        if fault:
+            raise fault
 
-    def _statuses(self, index: int) -> Iterator[os.stat_result]:
-        with suppress(OSError, ValueError):  # loading reports it
-            yield from map(os.stat, self._listing.paths(self._rows[index]).values())
+    def _check_sample(self, index: int, sample: Mapping[str, Any]) -> None:
+        super()._check_sample(index, sample)
+        main = self._files.main
+        if not self._must_fit or not isinstance(sample.get(main), Picture):
+            return
+        paths = {name: path for name, path in self._files.paths(index).items() if name in self._must_fit}
+        try:
+            check_same_turn(sample, main, paths, self.masks, self._pack.options.exif)
+        except UsageError as error:
+            raise UsageError(f"{self._files.location(index)}: {error}") from None
+        for name in paths:
+            if {name, main}.intersection(self.masks) and isinstance(sample[name], Picture):
+                check_same_size(sample[main], sample[name], name)
 
-    def _is_palette(self, row: Row) -> bool:
+    def _is_palette(self, index: int) -> bool:
         with suppress(DataError):
-            return header(read_file(os.path.join(self._listing.root, row.path))).mode == "P"
+            (value,) = self._files.fetch(np.array([index]), ["image"], SERIAL)["image"]
+            return isinstance(value, Picture) and isinstance(value.data, bytes) and header(value.data).mode == "P"
         return False
 
-    def _item(self, row: Row) -> KeyedSample | DataError:
-        try:
-            return KeyedSample(row.key, self._reader.sample(row), row.number)
-        except DataError as error:
-            return DataError(str(error))
 
-    def _aligned(self, index: int, item: KeyedSample | DataError) -> KeyedSample | DataError:
-        """Return the item, or an error if its companions do not fit its image."""
-        main = self._listing.main_field
-        if isinstance(item, DataError) or not isinstance(item.sample[main], Picture):
-            return item
-        row = self._rows[index]
-        # Files that `extract` wrote are as they were in a dataset.
-        known = {main, *(entry.field for entry in self._listing.entries.values())}
-        paths = {name: path for name, path in self._listing.paths(row).items() if name not in known}
-        masks = {"mask", *self.masks}
-        try:
-            check_same_turn(item.sample, main, paths, masks, self._spec.exif)
-            for name in paths:
-                if masks & {name, main} and isinstance(item.sample[name], Picture):
-                    check_same_size(item.sample[main], item.sample[name], name)
-        except DataError as error:
-            return DataError(f"{self._listing.where(row)}: {error}")
-        except UsageError as error:
-            raise UsageError(f"{self._listing.where(row)}: {error}") from None
-        return item
+class _Files(View):
+    """The opened samples with the fields that `pack` is asked for."""
+
+    def __init__(self, inner: Source, spec: PackSpec) -> None:
+        super().__init__(inner)
+        self._spec = spec
+        whole = inner.inner if isinstance(inner, Selected) else inner
+        self.listed = whole.listing if isinstance(whole, RowSource) else None
+        self.is_extracted = bool(self.listed and self.listed.entries)
+        self._first, *others = inner.schema
+        self.main = spec.field or self._first
+        has_one_file = len(inner.schema) == 1 + bool(inner.info.classes)
+        # Only then does a sample's location name all its files, so that a shard need not look at the others'.
+        self._is_located = spec.source.is_dir() and has_one_file and not inner.info.hints.follows_table
+        self._companions = {name: _Companions(folder) for name, folder in spec.companions.items()}
+        names = [self.main, *self._companions, *others]
+        if len(set(names)) < len(names):
+            raise UsageError(f"two fields have the same name among {names}; rename one, or change --field or --with")
+        schema = {self.main: inner.schema[self._first]}
+        schema |= {name: self._companion_field(name) for name in self._companions}
+        schema |= {name: inner.schema[name] for name in others}
+        masks = self.listed.masks if self.listed else spec.masks
+        for keyword, chosen in (("masks", masks), ("fields", spec.fields)):
+            for name in set(chosen) - set(schema):
+                raise UsageError(f"{named(keyword)} names {name!r}, but the fields are {names}")
+        for name in schema.keys() & {"mask", *masks}:
+            schema[name] = replace(schema[name], mask=schema[name].kind in ("picture", "array"))
+        self.schema = {name: schema[name] for name in spec.fields or schema}
+        self.info = replace(
+            inner.info, find_classes=lambda: inner.info.classes or list(spec.known_classes or ()) or None
+        )
+
+    def _companion_field(self, name: str) -> Field:
+        """Each picture must have its mask, but it may lack its labels, as YOLO's backgrounds do."""
+        positions = range(len(self))
+        found = partial(self._companion, name)
+        first = next(filter(None, map(found, positions)), None)
+        if first is None:
+            raise DataError(
+                f"no file in {self._spec.companions[name]} goes with a sample such as {self.location(0)}; "
+                "each needs the same relative path, but for its suffix"
+            )
+        if is_image(first[0]):
+            return Field("picture")
+        return Field("bytes", optional=not all(map(found, positions)))
+
+    def _companion(self, name: str, position: int) -> list[str]:
+        """Return the files of a further folder that have a sample's path, or else its key, but for the suffix."""
+        files = self._companions[name]
+        if self.listed:
+            path = os.path.join(self.listed.root, self.listed_row(position).path)
+            return files.of(os.path.relpath(path, self.listed.root))
+        path = self.location(position).removeprefix(f"{self._spec.source}/")
+        key = str(self.key(position))
+        has_suffix = path.endswith(key) or is_image(key)
+        return files.of(path) or files.of(key if has_suffix else f"{key}.suffix")
+
+    def listed_row(self, position: int) -> Row:
+        assert self.listed
+        if isinstance(self.inner, Selected):
+            position = self.inner.indices[position]
+        return self.listed.rows[position]
+
+    def fields_beside(self) -> set[str]:
+        """Return the fields whose files must fit the image. Those that `extract` wrote are as a dataset had them."""
+        names = set(self._companions)
+        if self.listed:
+            names |= set(self.listed.file_fields()[1:]) - {entry.field for entry in self.listed.entries.values()}
+        return names & self.schema.keys()
+
+    def paths(self, position: int) -> dict[str, str]:
+        """Return those of a sample's files that `list_version` does not cover, by field."""
+        paths = {name: path for name in self._companions for path in self._companion(name, position)}
+        if self.listed:
+            return paths | self.listed.paths(self.listed_row(position))
+        if self._is_located:
+            paths[self.main] = self.location(position)
+        return paths
+
+    def list_version(self) -> object:
+        """Return a value that changes with the list of samples."""
+        if self.listed:
+            return self.listed.rows.digest, self.listed.entries
+        versions = [file.version for file in self.info.files]
+        if self.info.hints.find_version and not self._is_located:
+            versions.append(self.info.hints.find_version())
+        return versions
+
+    def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
+        names = fields or list(self.schema)
+        own = {name: self._first if name == self.main else name for name in names if name not in self._companions}
+        found = self.inner.fetch(positions, list(own.values()), pool)
+        columns = {name: found[inner] for name, inner in own.items()}
+        exif = self._spec.options.exif is not False
+        for name, column in columns.items():
+            pictures = [value for value in column if type(value) is Picture] if type(column) is list else []
+            for picture in pictures:  # whose mode the writer settles from all files
+                picture.style = _VERIFIED[picture.style.exif]
+            if name == self.main and pictures:
+                exif = pictures[0].style.exif
+        for name in set(names) - own.keys():
+            columns[name] = read_each(partial(self._read, name, exif), positions.tolist(), pool)
+        return {name: columns[name] for name in names}
+
+    def _read(self, name: str, exif: bool, position: int) -> Picture | bytes | Absent:
+        paths = self._companion(name, position)
+        if not paths and self.schema[name].kind == "bytes":
+            return Absent.FIELD
+        if len(paths) != 1:
+            raise DataError(
+                f"{self.location(position)}: its {name} must be one file in {self._spec.companions[name]}, "
+                f"but is {sorted(paths) or 'missing'}"
+            )
+        if is_image(paths[0]):
+            return Picture(read_file(paths[0]), style=_VERIFIED[exif])
+        return read_file(paths[0])
+
+
+class _Companions:
+    """The files of another tree, by their path without its suffix."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._stems = lru_cache(maxsize=4096)(self._list)
+
+    def _list(self, folder: str) -> dict[str, list[str]]:
+        stems: dict[str, list[str]] = {}
+        if not os.path.isdir(self._root / folder):
+            return stems
+        for entry in visible_entries(self._root / folder):
+            if not entry.is_dir():
+                stems.setdefault(os.path.splitext(entry.name)[0], []).append(entry.path)
+        return stems
+
+    def of(self, relative: str) -> list[str]:
+        """Return the files that go with a file of the main tree."""
+        folder, stem = os.path.split(os.path.splitext(relative)[0])
+        return self._stems(folder).get(stem, [])

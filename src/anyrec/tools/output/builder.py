@@ -16,8 +16,7 @@ from anyrec.lazy import cached_property
 from anyrec.metadata.manifest import Manifest, ShardId
 from anyrec.order import permuted, shares
 from anyrec.schema import Array
-from anyrec.tools.inputs.base import Input
-from anyrec.tools.inputs.datasets import OpenSpec
+from anyrec.tools.inputs.datasets import Input, OpenSpec
 from anyrec.tools.inputs.files import FileInput
 from anyrec.tools.output.options import WriteOptions
 from anyrec.tools.output.overlap import Overlap

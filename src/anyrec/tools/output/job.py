@@ -12,8 +12,7 @@ from anyrec.order import shares
 from anyrec.redaction import url_name
 from anyrec.storage.filesystems import is_http
 from anyrec.storage.urls import is_url
-from anyrec.tools.inputs.base import Input
-from anyrec.tools.inputs.datasets import OpenSpec
+from anyrec.tools.inputs.datasets import Input, OpenSpec
 from anyrec.tools.output.builder import ShardBuilder
 from anyrec.tools.output.commit import Commit, LocalCommit, RemoteCommit
 from anyrec.tools.output.leftovers import check_no_older_split, unused_sidecars

@@ -14,13 +14,12 @@ from anyrec.progress import progress
 from anyrec.schema import Array, Picture
 from anyrec.sources.scan import in_steps, window_size
 from anyrec.threads import Pool
-from anyrec.tools.inputs.base import Input
+from anyrec.tools.inputs.datasets import Input, Loaded
 from anyrec.tools.output.options import WriteOptions
 from anyrec.writer import BatchWriter
 from anyrec.writing.draft import KeyedSample, batch_size
+from anyrec.writing.fields import UnevenError
 from anyrec.writing.keys import DuplicateKeyError
-
-Loaded = KeyedSample | DataError
 
 
 @dataclass
@@ -51,6 +50,8 @@ class SamplePipeline:
                 advance(len(items))
 
     def _skip_or_raise(self, writer: BatchWriter, error: DataError) -> None:
+        if isinstance(error, UnevenError):
+            raise self.input.refusal(str(error), error.fields) from None
         if self.options.skip_errors:
             writer.skip(str(error))
             return
