@@ -221,7 +221,7 @@ def _as_arrays(
         with wrap_parse_errors(f"the table's column {name!r}"):
             stored = byte_keys([field_values.encode("object", value) for value in values])
         arrays |= {f"values{number}": stored.blob, f"bounds{number}": stored.bounds}
-    about = {"fields": fields, "paths": list(rows.paths), "classes": classes}
+    about: dict[str, Any] = {"fields": fields, "paths": list(rows.paths), "classes": classes}
     about["names_all_files"] = rows.key.endswith(f"_{HUB_COLUMN}")
     return arrays | {"about": np.array(json.dumps(about))}
 
