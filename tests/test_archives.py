@@ -101,9 +101,11 @@ def test_names_decide_what_a_sample_is(tmp_path, names, count, fields):
 
 def test_a_folder_of_two_kinds_of_archive_is_refused_with_the_call_for_each(tmp_path):
     write_tar(tmp_path / "0.tar", grouped("ab"))
-    shutil.copy(FIXTURES / "containers/hub.parquet", tmp_path / "0.parquet")
-    with pytest.raises(anyrec.UsageError, match=r"\*.parquet' for the former, or .*\*.tar' for the latter"):
+    shutil.copy(FIXTURES / "containers/hub.parquet", other := tmp_path / "1.parquet")
+    with pytest.raises(anyrec.UsageError, match=r"(?s)open\(.*0\.tar.*open\(.*1\.parquet"):
         anyrec.open(tmp_path)
+    other.rename(tmp_path / "0.parquet")  # as img2dataset logs each shard
+    assert len(anyrec.open(tmp_path)) == 2
 
 
 @pytest.mark.parametrize("kind", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

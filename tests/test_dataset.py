@@ -34,12 +34,12 @@ def test_folders_and_globs_join_in_natural_order_and_lists_as_given(tmp_path):
         ds.by_key(0)
 
 
-def test_a_folder_that_mixes_splits_suggests_a_glob(tmp_path):
+def test_a_folder_that_mixes_splits_suggests_one(tmp_path):
     folder = FIXTURES / "recordio" / "im2rec_shards"
-    with pytest.raises(anyrec.UsageError, match=r"im2rec_shards/\*train\*"):
+    with pytest.raises(anyrec.UsageError, match="split='train'"):
         anyrec.open(folder)
-    assert len(anyrec.open(f"{folder}/*train*")) == 10
-    shard(tmp_path / "latest.rec", 1), shard(tmp_path / "interval.rec", 2)
+    assert len(anyrec.open(f"{folder}/*train*")) == len(anyrec.open(folder, split="train")) == 10
+    shard(tmp_path / "interval_0.rec", 1), shard(tmp_path / "interval_1.rec", 2)
     assert len(anyrec.open(tmp_path)) == 2
 
 

@@ -73,7 +73,7 @@ def toys(tmp_path, install):
     install("toy", TOY, TOY_ENTRY)
     folder = tmp_path / "toys"
     folder.mkdir()
-    for name, numbers in {"a.toy": range(6), "b.toy": range(6, 10)}.items():
+    for name, numbers in {"0.toy": range(6), "1.toy": range(6, 10)}.items():
         parts = [toy_format.SIGNATURE]
         for number in numbers:
             key = b"k%d" % number
@@ -102,12 +102,12 @@ def assert_holds(ds, numbers):
 
 def use_toys(folder):
     """Runs in a process that has the format installed."""
-    ds = anyrec.open(f"{folder}/a.toy")
+    ds = anyrec.open(f"{folder}/0.toy")
     assert (ds.format, ds.dialect) == ("toy", "labelled")
     assert_holds(ds, range(6))
     assert ds.by_key("k4")["label"] == 4
     assert_holds(anyrec.open(folder), range(10))
-    assert_holds(anyrec.open(f"{folder}/b*.toy"), range(6, 10))
+    assert_holds(anyrec.open(f"{folder}/1*.toy"), range(6, 10))
     assert_holds(anyrec.open(folder, cache=True), range(10))
 
     batches = list(anyrec.Loader(anyrec.open(folder), 4, shuffle=True))
@@ -135,7 +135,7 @@ def test_the_commands_handle_a_toy_format(toys, tmp_path):
 
 
 def test_a_damaged_toy_is_verified_and_repaired(toys, tmp_path):
-    path = toys / "a.toy"
+    path = toys / "0.toy"
     flip_bit(path, path.read_bytes().index(picture_file(2)) + 50)
     path.write_bytes(path.read_bytes()[:-10])
     cut, flipped = report("verify", path, status=1)["findings"]
@@ -150,7 +150,7 @@ def test_a_toys_cache_lasts_until_its_reader_changes(toys, install, tmp_path):
 
     def first_label():
         code = "import anyrec, sys; print(anyrec.open(sys.argv[1], cache=sys.argv[2])[0]['label'])"
-        return int(python(code, toys / "a.toy", cache))
+        return int(python(code, toys / "0.toy", cache))
 
     assert first_label() == 0
     built = sorted(cache.rglob("*"))

@@ -130,7 +130,7 @@ def test_grey_images_at_the_start_come_like_the_others(tmp_path, rows):
 
 
 def test_partition_folders_are_fields(tmp_path):
-    columns = {"x": [1, 2, 3], "label": ["cat", "sea lion", "cat"], "month": ["09", "09", "10"]}
+    columns = {"x": [1, 2, 3], "label": ["cat", "sea lion", "cat"], "month": [9, 9, 10]}
     pq.write_to_dataset(pa.table(columns), tmp_path / "set", partition_cols=["label", "month"])
     anyrec.convert(tmp_path / "set", tmp_path / "a.rec")
     for ds in map(anyrec.open, (tmp_path / "set", tmp_path / "a.rec")):

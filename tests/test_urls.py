@@ -244,12 +244,13 @@ def test_a_listed_folder_opens_whole_or_not_at_all(web, numbered, tmp_path, quer
             return 200, "".join(links).encode(), PAGE[2]
         return None
 
-    (tmp_path / "set/more").mkdir(parents=True)
-    numbered(2, "set/a.rec")
-    numbered(3, "set/more/b.rec")
+    (tmp_path / "set/0").mkdir(parents=True)
+    (tmp_path / "set/1").mkdir()
+    numbered(2, "set/0/a.rec")
+    numbered(3, "set/1/a.rec")
     web.answer = listing
     assert len(anyrec.open(f"{web.url}/set{query}")) == 5
-    web.answer = lambda request, path: (500,) if path.name == "more" else listing(request, path)
+    web.answer = lambda request, path: (500,) if path.name == "1" else listing(request, path)
     with pytest.raises(anyrec.StorageError, match="500") as raised:
         anyrec.open(f"{web.url}/set{query}")
     assert_discreet(str(raised.value))

@@ -1,16 +1,20 @@
 """Joins datasets end to end, or side by side."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from anyrec.dataset import Dataset
 from anyrec.errors import DataError, UsageError
-from anyrec.schema import Array
+from anyrec.schema import Array, Key
 from anyrec.sources.base import Source
 from anyrec.sources.joins import ConcatSource
 from anyrec.sources.views import Selected
 from anyrec.sources.zipped import Side, Zipped
+
+_SUFFIX = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}(\.gz)?$")
 
 
 def concat(datasets: Sequence[Dataset]) -> Dataset:
@@ -31,8 +35,8 @@ def concat(datasets: Sequence[Dataset]) -> Dataset:
 def zip(*datasets: Dataset, **named_datasets: Dataset) -> Dataset:
     """Join datasets side by side, as a view in the first one's order.
 
-    Samples pair by key, or by position where a dataset has no keys. The class names are those of the dataset that
-    gives the labels.
+    Samples pair by key, be it without a file's suffix, or by position where a dataset has no keys. The class
+    names are those of the dataset that gives the labels.
 
     Args:
         *datasets: Datasets whose fields keep their names. One that is taken becomes `FIELD_2`, `FIELD_3` and so on.
@@ -66,9 +70,13 @@ def _in_order_of(first: Source, other: Source) -> Source:
     if not (first.info.keyed and other.info.keyed):
         return other
     partners: Array = np.empty(len(first), np.int64)
+    by_stem: dict[str, list[int]] = {}
     for position in range(len(first)):
         key = first.key(position)
         found = other.find(key)
+        if not found:
+            by_stem = by_stem or _by_stem(other)
+            found = by_stem.get(_stem(key), [])
         if len(found) != 1:
             raise DataError(f"the key {key!r} of {one} names {len(found)} samples in {two}, so they do not pair")
         partners[position] = found[0]
@@ -77,3 +85,15 @@ def _in_order_of(first: Source, other: Source) -> Source:
     if (partners == np.arange(len(first))).all():
         return other
     return Selected(other, partners)
+
+
+def _by_stem(source: Source) -> dict[str, list[int]]:
+    positions = defaultdict(list)
+    for position in range(len(source)):
+        positions[_stem(source.key(position))].append(position)
+    return positions
+
+
+def _stem(key: Key) -> str:
+    """The `.7` of `cat.7` is no suffix."""
+    return _SUFFIX.sub("", str(key))

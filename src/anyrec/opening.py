@@ -3,27 +3,40 @@
 import os
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from anyrec.advice import advises, python_call, spelled, tried
 from anyrec.dataset import Dataset
-from anyrec.errors import FormatError, UsageError, wrap_os_errors
+from anyrec.errors import FormatError, UsageError
 from anyrec.formats import shards
 from anyrec.formats.base import Format
 from anyrec.formats.container import Container
 from anyrec.formats.dialect import Dialect, detect, named
+from anyrec.formats.file_samples import with_numbered_partitions, with_paths
+from anyrec.formats.finding import Found, in_split
 from anyrec.formats.narrowing import narrowed
-from anyrec.formats.registry import container_of, data_files, formats, naming, one_file, read_metadata, uncompressed
+from anyrec.formats.registry import (
+    container_of,
+    find_files,
+    format_of,
+    formats,
+    naming,
+    one_file,
+    read_metadata,
+    uncompressed,
+)
 from anyrec.formats.shared.raw import Raw
 from anyrec.formats.variables import Variables
 from anyrec.formats.writable import WritableFormat
 from anyrec.layouts.decide import Choice, ChoiceError, SplitsError
 from anyrec.layouts.names import ALL_SPLITS
+from anyrec.layouts.shard_names import shape_of
+from anyrec.layouts.splits import numbered_alike
 from anyrec.metadata.manifest import NATIVE_DIALECT, VERSION
 from anyrec.metadata.table import Metadata
-from anyrec.redaction import url_name
 from anyrec.schema import MODES, Options, SampleAxis
 from anyrec.sources.base import Source
 from anyrec.sources.cached import cached
@@ -33,6 +46,7 @@ from anyrec.sources.options import WithOptions
 from anyrec.sources.reopening import Reopenable, reopen
 from anyrec.sources.views import Selected
 from anyrec.storage.cache_folder import cache_folder
+from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.hub import pinned
 from anyrec.storage.paths import Location
@@ -209,37 +223,104 @@ def _open(
     build_id: str | None = None,
 ) -> Source:
     build_id = build_id or secrets.token_hex()
-    parts = _open_parts(locations, options, dialect)
+    found, is_named = in_split([find_files(location, options) for location in locations], options.split, naming())
+    try:
+        parts, options = _open_chosen(found, is_named, options, dialect)
+    except ChoiceError as error:
+        _offer_whole_files(error, found, options)
+        raise
     _refuse_unused_axis(parts, options)
+    classes = _shared_classes(parts, found, options, dialect)
+    if classes:
+        options = replace(options, classes=classes)
+        parts = _open_parts(found, options, dialect)
     shards.agree_on_modes(parts)
     whole = _joined(parts)
     if cache:
         whole = _joined(cached(parts, cache, build_id))
     files = [origin.data.location for origin in whole.info.origins]
-    return Reopenable(narrowed(whole, options), _Recipe(files, options, dialect, cache, build_id))
+    if options.sample_axis == "file" and all(formats()[part.origin.format].has_axes for part in parts):
+        whole = with_paths(whole, options)
+    opened = Reopenable(narrowed(whole, options), _Recipe(files, options, dialect, cache, build_id))
+    opened.info = replace(opened.info, beside=[*opened.info.beside, *(name for own in found for name in own.beside)])
+    return opened
 
 
-def _open_parts(locations: Sequence[Location], options: Options, dialect: str | Dialect | None) -> list[WithOptions]:
+def files_of(locations: Sequence[Location], options: Options) -> list[File]:
+    """Return the data files that `open` reads with these options."""
+    found, _ = in_split([find_files(location, options) for location in locations], options.split, naming())
+    return shards.without_empty([file for own in found for file in own.files])
+
+
+def _open_chosen(
+    found: Sequence[Found], is_named: bool, options: Options, dialect: str | Dialect | None
+) -> tuple[list[WithOptions], Options]:
+    """Open the files. A split that their names have settled is passed on only if they hold several after all."""
+    if is_named:
+        unsplit = replace(options, split=None)
+        with suppress(SplitsError):
+            parts = _open_parts(found, unsplit, dialect)
+            if "split" not in parts[0].schema or any(own.is_split for own in found):
+                return parts, unsplit
+    return _open_parts(found, options, dialect), options
+
+
+def _offer_whole_files(error: ChoiceError, found: Sequence[Found], options: Options) -> None:
+    """Each of several files of arrays may be one sample."""
+    files = shards.without_empty([file for own in found for file in own.files])
+    if len(files) < 2 or options.sample_axis is not None or isinstance(error, SplitsError):
+        return
+    has_axes = not naming().archive_kind(files[0].name) and format_of(files[0]).has_axes
+    if has_axes and {"sample_axis": "file"} not in error.choices:
+        error.choices = [*error.choices[:1], {"sample_axis": "file"}, *error.choices[1:]]
+
+
+def _shared_classes(
+    parts: Sequence[WithOptions], found: Sequence[Found], options: Options, dialect: str | Dialect | None
+) -> tuple[str, ...]:
+    """Return the classes by which all files, and the training split beside them, number alike, if they do not yet."""
+    if options.classes or not all(part.info.hints.numbers_classes for part in parts):
+        return ()
+    classes = shards.all_classes(parts, options.pattern)
+    training = list(dict.fromkeys(location for own in found for location in own.training))
+    if classes and training:
+        others = _open_parts([find_files(location, options) for location in training], options, dialect)
+        classes = numbered_alike(classes, {"train": shards.all_classes(others, options.pattern), "test": classes})
+    if all((part.info.classes or []) == classes for part in parts):
+        return ()
+    return tuple(classes)
+
+
+def _open_parts(found: Sequence[Found], options: Options, dialect: str | Dialect | None) -> list[WithOptions]:
     index = None
     if options.index:
         index = one_file(options.index, options.storage_options)
+    files = [file for own in found for file in own.files]
+    if index and len(files) > 1:
+        raise UsageError("index= belongs to one RecordIO file, but several were named")
+    if len(files) > 1:  # a table names the keys of all shards together
+        options = replace(options, table=())
+    filled = set(shards.without_empty(files))
+
+    def opened(file: File) -> WithOptions:
+        if options.as_stored:  # for a copy, which may take one pass more
+            file = uncompressed(file)
+        return open_container(container_of(file, index), options, dialect)
+
     parts: list[WithOptions] = []
     listings = []
-    for location in locations:
-        with wrap_os_errors(location):
-            files, is_listed = data_files(location, options.storage_options, strict=True)
-        if index and len(parts) + len(files) > 1:
-            raise UsageError("index= belongs to one RecordIO file, but several were named")
-        if options.as_stored:  # for a copy, which may take one pass more
-            files = list(map(uncompressed, files))
-        if len(locations) > 1 or len(files) > 1:  # a table names the keys of all shards together
-            options = replace(options, table=())
-        opened = [open_container(container_of(file, index), options, dialect) for file in files]
-        if is_listed:
-            opened = _without_linked(opened)
-        if is_listed:
-            listings.append(shards.Listing(url_name(os.fspath(location)), opened))
-        parts += opened
+    for own in found:
+        rest = [file for file in own.files if file in filled]
+        listed = list(map(opened, rest[:1]))
+        if own.doubt and options.sample_axis != "file" and not shards.joins_any_files(listed):
+            linked = {file.name for part in listed for file in part.origin.files}
+            if not linked.issuperset(file.name for file in rest):
+                raise own.doubt
+        listed += map(opened, rest[1:])
+        if own.pattern:
+            listed = _without_linked(listed)
+            listings.append(shards.Listing(own.pattern, listed, [file for file in own.files if file not in filled]))
+        parts += listed
     shards.check_complete(listings, options.storage_options)
     return parts
 
@@ -263,9 +344,11 @@ def _refuse_unused_axis(parts: Sequence[WithOptions], options: Options) -> None:
 
 
 def _joined(parts: Sequence[Source]) -> Source:
+    parts = with_numbered_partitions(parts)
     if len(parts) == 1:
         return parts[0]
-    return ConcatSource(parts)
+    names = {shape_of(part.info.name) for part in parts}
+    return ConcatSource(parts, are_shards=len(names) == 1)
 
 
 def open_container(container: Container, options: Options, wanted: str | Dialect | None = None) -> WithOptions:

@@ -1,21 +1,23 @@
 """The known formats, and which of them a file is in."""
 
+import shlex
 from functools import cache
 from typing import Any
 
-from anyrec.errors import DataError, FormatError, UsageError
+from anyrec.errors import DataError, FormatError, UsageError, wrap_os_errors
 from anyrec.formats.base import START_BYTES, Format
 from anyrec.formats.container import Container
+from anyrec.formats.finding import Finder, Found
 from anyrec.formats.plugins import is_name_free, load_plugins
 from anyrec.formats.writable import WritableFormat
 from anyrec.metadata.manifest import NATIVE_DIALECT
 from anyrec.metadata.table import SIDECAR_SUFFIX, Metadata
-from anyrec.storage import paths
+from anyrec.schema import Options
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.inflated import compression_of, inflated
 from anyrec.storage.naming import Naming
-from anyrec.storage.paths import Found, Location
+from anyrec.storage.paths import Location
 from anyrec.writing.sink import Sink
 
 ENTRY_POINTS = "anyrec.formats"
@@ -56,16 +58,24 @@ def naming() -> Naming:
     return Naming.of_all([own, *(file_format.naming for file_format in formats().values())])
 
 
-def data_files(location: Location, storage_options: StorageOptions = None, *, strict: bool = False) -> Found:
-    """Find the data files at a location. With `strict`, a folder must hold no data that would be passed over."""
-    if strict:
-        return paths.data_files(location, naming(), storage_options, _has_signature)
-    return paths.data_files(location, naming(), storage_options)
+def find_files(location: Location, options: Options) -> Found:
+    """Find the data files that the options choose at a location. A folder must hold no data that is passed over."""
+    with wrap_os_errors(location):
+        return Finder(location, naming(), options, _has_signature).found()
+
+
+def data_files(location: Location, storage_options: StorageOptions = None) -> Found:
+    """Find the data files at a location by their names alone."""
+    return Finder(location, naming(), Options(storage_options=storage_options), None).found()
 
 
 def one_file(location: Location, storage_options: StorageOptions = None) -> File:
-    """Return the only file at a location."""
-    return paths.one_file(location, naming(), storage_options)
+    """Return the only data file at a location. Several are a UsageError."""
+    with wrap_os_errors(location):
+        files = data_files(location, storage_options).files
+    if len(files) > 1:
+        raise UsageError(f"{files[0].name} is one of {len(files)} files there, and this takes one; name it")
+    return files[0]
 
 
 def _has_signature(file: File) -> bool:
@@ -101,15 +111,19 @@ def format_of(file: File) -> Format[Any]:
     if compression_of(start):
         raise FormatError(
             f"{file.name} is compressed as a whole, so its samples cannot be read in place. "
-            f"`anyrec convert {file.basename} data.tar` reads it once, and writes what can"
+            f"anyrec.convert({file.name!r}, 'data.tar'), or `anyrec convert {shlex.quote(file.name)} data.tar`, "
+            "reads it once, and writes what can"
         )
     if not start:
         raise DataError(f"{file.name} is empty (0 bytes); fetch or write it again")
     if start.startswith(b"version https://git-lfs"):
         raise FormatError(f"{file.name} is a Git LFS pointer; run `git lfs pull`")
+    advice = "Name the data file itself, or the folder of files that are one sample each"
+    if naming().is_data(file.name):
+        advice = "Name the data file itself; if its start is damaged, try `anyrec repair`"
     raise FormatError(
         f"{file.name} is not in a format that anyrec reads ({', '.join(formats())}): it starts with {start[:16]!r}. "
-        "Name the data file itself; if its start is damaged, try `anyrec repair`"
+        + advice
     )
 
 

@@ -1,5 +1,6 @@
 """Makes numbered shards behave as the one dataset that they are."""
 
+import json
 import posixpath
 import re
 from collections import defaultdict
@@ -8,14 +9,20 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from anyrec.errors import DataError, DeniedError, NotFoundError, wrap_parse_errors
-from anyrec.formats.registry import naming, one_file
+from anyrec.formats.registry import one_file
+from anyrec.layouts.labels import class_order
+from anyrec.layouts.patterns import Pattern
+from anyrec.layouts.shard_names import shape_of
 from anyrec.lazy import cached_property
 from anyrec.metadata.manifest import Manifest
+from anyrec.metadata.table import SIDECAR_SUFFIX
 from anyrec.sources.options import WithOptions
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions
 
-_OWN_NAME = re.compile(r"part-(\d{5})-of-(\d{5})\.\w+")
+EMPTY_TAR_BYTES = range(1024, 10241, 512)  # two blocks of zeros, padded to a record at most
+
+_JOINING_DIALECTS = ("scene_text", "dloc")  # whose own loaders join files of any names
 _ANY_NAME = re.compile(r".*?-(\d{5})-of-(\d{5})\b.*")  # as TensorFlow and the Hugging Face Hub name shards
 
 
@@ -24,6 +31,7 @@ class Listing(NamedTuple):
 
     pattern: str
     parts: Sequence[WithOptions]
+    empty: Sequence[File] = ()
 
 
 class _Shard(NamedTuple):
@@ -124,7 +132,7 @@ class _Folder:
 
 def _folders_of(listing: Listing) -> list[_Folder]:
     by_folder = defaultdict(list)
-    for shard in filter(None, map(_shard_of, listing.parts)):
+    for shard in filter(None, [*map(_shard_of, listing.parts), *(_named(file, file.name) for file in listing.empty)]):
         by_folder[posixpath.dirname(shard.path), shard.set_name].append(shard)
     return [_Folder(path, listing.pattern, shards) for (path, _), shards in by_folder.items()]
 
@@ -135,9 +143,53 @@ def _shard_of(part: WithOptions) -> _Shard | None:
     manifest = part.info.manifest
     if manifest is not None:
         return manifest.shard and _Shard(origin.data, origin.name, *manifest.shard)
-    name = posixpath.basename(origin.name)
-    named = (_ANY_NAME if naming().archive_kind(name) else _OWN_NAME).fullmatch(name)
-    return named and _Shard(origin.data, origin.name, int(named[1]), int(named[2]), None)
+    return _named(origin.data, origin.name)
+
+
+def _named(file: File, path: str) -> _Shard | None:
+    named = _ANY_NAME.fullmatch(posixpath.basename(path))
+    return named and _Shard(file, path, int(named[1]), int(named[2]), None)
+
+
+def without_empty(files: Sequence[File]) -> list[File]:
+    """Leave out the shards to which nothing was written, unless they are all that there is."""
+    return [file for file in files if len(files) == 1 or not _is_empty(file)] or list(files)
+
+
+def _is_empty(file: File) -> bool:
+    if file.name.endswith(".tar"):
+        is_blank = file.size in EMPTY_TAR_BYTES and not any(file.read())
+        return is_blank and not file.sibling(file.basename + SIDECAR_SUFFIX)
+    if file.size or "tfrec" not in file.basename:
+        return False
+    return not _stated_records(file)
+
+
+def _stated_records(file: File) -> int:
+    """Return how many records TFDS has counted in this shard, if it has. A failed download is empty too."""
+    info = file.sibling("dataset_info.json")
+    shard = _named(file, file.name)
+    if info is None or shard is None:
+        return 0
+    with wrap_parse_errors(info.name):
+        for split in json.loads(info.read()).get("splits", ()):
+            lengths = split.get("shardLengths", ())
+            if f"-{split['name']}." in file.basename and shard.number < len(lengths):
+                return int(lengths[shard.number])
+    return 0
+
+
+def joins_any_files(parts: Sequence[WithOptions]) -> bool:
+    """Tell whether these files are of a kind that is joined whatever their names."""
+    return any(part.origin.dialect in _JOINING_DIALECTS for part in parts)
+
+
+def all_classes(parts: Sequence[WithOptions], pattern: str | None) -> list[str]:
+    """Return the classes of all files, in the order of one that has them all if there is one."""
+    lists = [part.info.classes or [] for part in parts]
+    names = set().union(*lists)
+    whole = (own for own in lists if len(own) == len(names))
+    return next(whole, None) or class_order(Pattern(pattern or "{key}"), names)
 
 
 def agree_on_modes(parts: Sequence[WithOptions]) -> None:
@@ -146,11 +198,17 @@ def agree_on_modes(parts: Sequence[WithOptions]) -> None:
     shards = defaultdict(list)
     for part in parts:
         manifest = part.info.manifest
-        if manifest is None or manifest.shard is None:
+        if manifest is None:
+            run = shape_of(part.origin.name)
+            own = {name: [str(decoding.mode)] for name, decoding in part.info.hints.decoding.items() if len(part)}
+        elif manifest.shard:
+            run = manifest.shard.run
+            own = {field.name: list(field.modes) for field in manifest.fields}
+        else:
             continue
-        for field in manifest.fields:
-            modes[manifest.shard.run, field.name].update(field.modes)
-            shards[manifest.shard.run, field.name].append(part)
+        for name in own:
+            modes[run, name].update(own[name])
+            shards[run, name].append(part)
     for (run, name), found in modes.items():
         if len(found) > 1:
             for part in shards[run, name]:

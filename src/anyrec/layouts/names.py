@@ -223,6 +223,30 @@ def sounds_like_labels(name: str) -> bool:
     return bool(_LABELS.search(name))
 
 
+_COUNTER = re.compile(r"(?:part|shard|chunk|batch|file|episode)[-_.]?$", re.IGNORECASE)
+_BEFORE_VARIANT = re.compile(r"(?:(?<![a-z])(?i:[vxr]|ver|version|rev|res|scale|fold)[-_]?|[a-z][VX]|\d\.)$")
+_AFTER_VARIANT = re.compile(r"(?:x|px?|k)(?![a-z])|\.\d", re.IGNORECASE)
+_PLAIN_FILE = re.compile(
+    r".*\.(jpe?g|png|webp|gif|tiff?|bmp|ppm|wav|flac|mp[34]|txt|[ct]sv|jsonl?|ya?ml|xml|html?|md|log|py|sh|np[yz]|pth?)",
+    re.IGNORECASE,
+)
+
+
+def is_plain_file(name: str) -> bool:
+    """Tell whether a file is named like a common kind that is no container of samples."""
+    return bool(_PLAIN_FILE.fullmatch(name))
+
+
+def sounds_like_a_counter(before: str) -> bool:
+    """Tell whether the text before a number in a name says that it counts files."""
+    return bool(_COUNTER.search(before))
+
+
+def sounds_like_a_variant(before: str, after: str) -> bool:
+    """Tell whether the texts around a number in a name suggest a version or a size, as in `v2`, `1.0.0` and `4x`."""
+    return bool(_BEFORE_VARIANT.search(before) or _AFTER_VARIANT.match(after))
+
+
 def split_of(name: str) -> str | None:
     """Return the split that a name speaks of, or the last of several. Those outside `TRAINING` are held out.
 

@@ -17,6 +17,7 @@ from anyrec.sources.base import Fields, Source, blocks_of
 from anyrec.sources.columns import joined, picked
 from anyrec.sources.decoding import to_samples
 from anyrec.sources.facts import ReadCost, SourceInfo
+from anyrec.sources.scan import read_column
 from anyrec.sources.views import with_masks
 from anyrec.threads import Pool
 
@@ -28,15 +29,18 @@ _FIRST = np.zeros(1, np.int64)
 class ConcatSource(Source):
     """Sources end to end, with the fields and the class names that they have in common."""
 
-    def __init__(self, parts: Sequence[Source]) -> None:
+    def __init__(self, parts: Sequence[Source], are_shards: bool = False) -> None:
+        """In the shards of one thing, a field that some lack is optional."""
+        self._are_shards = are_shards
         masks = {name for part in parts for name, field in part.schema.items() if field.mask}
         self.parts = [with_masks(part, masks) for part in parts]
         self._filled = [part for part in self.parts if len(part)] or self.parts[:1]
         self._bounds = offsets_of([len(part) for part in parts])
         self._starts: list[int] = self._bounds[:-1].tolist()
         self._searches = 0
-        self.schema = _common_schema(self._filled)
+        self.schema = _common_schema(self._filled, are_shards)
         self._drops_fields = any(part.schema.keys() - self.schema.keys() for part in self._filled)
+        self._lacking = {part: self.schema.keys() - part.schema.keys() for part in self._filled}
         tuple_fields = _common_tuple_fields(self._filled)
         classes = _common_classes(parts)
         dropped = [name for part in parts for name in (*part.info.left_out, *part.schema) if name not in self.schema]
@@ -48,7 +52,7 @@ class ConcatSource(Source):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ConcatSource, (self.parts,)
+        return ConcatSource, (self.parts, self._are_shards)
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
@@ -69,7 +73,7 @@ class ConcatSource(Source):
         shares, order = self._split(positions)
         if fields is None and self._drops_fields:
             fields = list(self.schema)
-        found = [part.fetch(share, fields, pool) for part, share in shares]
+        found = [self._fetch_from(part, share, fields, pool) for part, share in shares]
         if len(found) == 1:
             return found[0]
         absent = [[Absent.FIELD] * len(share) for _, share in shares]
@@ -79,17 +83,30 @@ class ConcatSource(Source):
             joined_columns[name] = _interleaved(parts, order, pool)
         return joined_columns
 
+    def _fetch_from(self, part: Source, positions: Array, fields: Fields, pool: Pool) -> Columns:
+        lacking = self._lacking.get(part)
+        if not lacking:
+            return part.fetch(positions, fields, pool)
+        columns: Columns = {name: [Absent.FIELD] * len(positions) for name in lacking}
+        names = list(self.schema if fields is None else fields)
+        own = [name for name in names if name not in lacking]
+        if own:
+            columns |= part.fetch(positions, own, pool)
+        return {name: columns[name] for name in names}
+
     def samples(self, positions: Array, pool: Pool) -> list[Any]:
         shares, order = self._split(positions)
         samples = [sample for part, share in shares for sample in self._samples_of(part, share, pool)]
         return [samples[at] for at in order.tolist()]
 
     def _samples_of(self, part: Source, positions: Array, pool: Pool) -> list[Any]:
-        if part.schema.keys() == self.schema.keys():
+        if part.schema.keys() <= self.schema.keys():
             return part.samples(positions, pool)
         return to_samples(part, part.fetch(positions, list(self.schema), pool), positions, pool)
 
     def column(self, field: str, pool: Pool) -> Column:
+        if any(field in names for names in self._lacking.values()):
+            return read_column(self, field, pool)
         return joined([part.column(field, pool) for part in self._filled])
 
     def _locate(self, position: int) -> tuple[Source, int]:
@@ -175,29 +192,29 @@ def _name(source: Source) -> str:
     return source.info.data_name
 
 
-def _common_schema(parts: Sequence[Source]) -> dict[str, Field]:
+def _common_schema(parts: Sequence[Source], are_shards: bool) -> dict[str, Field]:
     first = parts[0]
-    schema = {
-        name: field
-        for name, field in first.schema.items()
-        if not field.optional or all(name in part.schema for part in parts)
-    }
-    for part in parts[1:]:
-        names = {name for name, field in part.schema.items() if not field.optional or name in schema}
-        if names != schema.keys():
-            raise DataError(
-                f"{_name(first)} has the fields {list(first.schema)}, but {_name(part)} has {list(part.schema)}. "
-                "Open them apart, or choose common fields with fields=[...]"
-            )
-        for name, field in schema.items():
-            other = part.schema[name]
+    shared = set(first.schema).intersection(*(part.schema for part in parts))
+    schema: dict[str, Field] = {}
+    for part in parts:
+        for name, other in part.schema.items():
+            if name not in shared and other.optional and not are_shards:
+                continue
+            if name not in shared and not (are_shards and shared):
+                lacking = next(some for some in parts if name not in some.schema)
+                raise DataError(
+                    f"{_name(part)} has the fields {list(part.schema)}, but {_name(lacking)} has "
+                    f"{list(lacking.schema)}. Open them apart, or choose common fields with fields=[...]"
+                )
+            field = schema.get(name, other)
             if field.shape and other.shape and len(field.shape) != len(other.shape):
                 raise DataError(
                     f"a sample of {name} has shape {field.shape} in {_name(first)}, "
                     f"but {other.shape} in {_name(part)}. "
                     "Count sample_axis from the front, as MATLAB drops a last axis of length 1"
                 )
-            schema[name] = _common_field(field, other)
+            is_optional = field.optional or other.optional or name not in shared
+            schema[name] = replace(_common_field(field, other), optional=is_optional)
     return schema
 
 

@@ -77,8 +77,19 @@ def is_known_image_folder(folder: str) -> bool:
         return False
 
 
-def _entry(folder: str) -> CacheEntry:
-    return CacheEntry("listing", [ImageFolder(folder)])
+def is_plain_tree(folder: str) -> bool:
+    """Tell whether a folder is known to be a tree of files whatever the options, which spares a walk."""
+    return not is_url(folder) and is_known_image_folder(folder) and not _exists(_entry(folder, "mixed"))
+
+
+def mark_as_mixed(folder: str) -> None:
+    """Note that a tree also holds data files, so that its listing does not settle what it is."""
+    if not is_url(folder):
+        _entry(folder, "mixed").arrays(lambda: {"mixed": np.ones(1)})
+
+
+def _entry(folder: str, kind: str = "listing") -> CacheEntry:
+    return CacheEntry(kind, [ImageFolder(folder)])
 
 
 def _exists(entry: CacheEntry) -> bool:

@@ -1,71 +1,54 @@
-"""Finds the data files that a path, folder, glob or URL means."""
+"""Lists the files that a path, folder, glob or URL stands for, on a disk or a server."""
 
 import glob
 import os
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
 
-from anyrec.errors import DeniedError, FormatError, NotFoundError, StorageError, UsageError, wrap_os_errors
+from anyrec.errors import DeniedError, NotFoundError
 from anyrec.redaction import url_name
-from anyrec.storage import folders
-from anyrec.storage.braces import expanded
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import COMMITS, StorageOptions, file_system, is_http, with_retries
 from anyrec.storage.hub import pinned
-from anyrec.storage.image_folder import ImageFolder, is_known_image_folder
-from anyrec.storage.links import is_broken_link
+from anyrec.storage.image_folder import ImageFolder
+from anyrec.storage.links import absolute, is_broken_link
 from anyrec.storage.local import LocalFile
-from anyrec.storage.naming import Naming
 from anyrec.storage.remote import RemoteFile, info_of, joined_url
 from anyrec.storage.urls import is_url, local_path, restored_url, with_root_replaced
-from anyrec.storage.walk import Entry, visible_entries, walk
+from anyrec.storage.walk import Entry, walk
 
 Location = str | os.PathLike[str]
-DataTest = Callable[[File], bool]
+NameTest = Callable[[str], bool]
 
 
-class Found(NamedTuple):
-    """The data files at a location."""
-
-    files: list[File]  # in natural order
-    is_listed: bool  # a folder or glob chose them, and not the user one by one
-
-
-def data_files(
-    location: Location, naming: Naming, storage_options: StorageOptions = None, holds_data: DataTest | None = None
-) -> Found:
-    """Find the data files at a location.
-
-    With `holds_data`, which judges by content, it is an error if a folder holds data that would be passed over.
-    """
+def lister_for(
+    location: Location, storage_options: StorageOptions, is_litter: NameTest, may_be_data: NameTest
+) -> tuple["Lister", str]:
+    """Return what lists a location, and the location as that takes it."""
     if not is_url(location):
-        return _Disk(naming, holds_data).find(os.path.expanduser(location))
+        return _Disk(is_litter, may_be_data), os.path.expanduser(location)
     url = restored_url(location)
     if url.startswith("file://"):  # fsspec would not follow links
-        return _Disk(naming, holds_data).find(os.fspath(local_path(url)))
-    return _Server(naming, holds_data, pinned([url], storage_options)).find(url)
+        return _Disk(is_litter, may_be_data), os.fspath(local_path(url))
+    return _Server(pinned([url], storage_options)), url
 
 
-def one_file(location: Location, naming: Naming, storage_options: StorageOptions = None) -> File:
-    """Return the only data file at a location. Several are a UsageError."""
-    with wrap_os_errors(location):
-        files = data_files(location, naming, storage_options).files
-    if len(files) > 1:
-        raise UsageError(f"{files[0].name} is one of {len(files)} files there, and this takes one; name it")
-    return files[0]
+def natural_order(names: Sequence[str]) -> list[str]:
+    """Sort so that `_2` comes before `_10`."""
+    if len(names) < 2:
+        return list(names)
+    from natsort import natsorted
+
+    return natsorted(sorted(names), key=lambda name: name.split("/"))
 
 
-class _Finder(ABC):
-    """The rules for folders and globs, which are the same on a disk and on a server."""
-
-    def __init__(self, naming: Naming, holds_data: DataTest | None) -> None:
-        self.naming = naming
-        self._holds_data = holds_data
+class Lister(ABC):
+    """Lists and opens files, and leaves it to its caller which of them are data."""
 
     @abstractmethod
     def is_glob(self, location: str) -> bool:
@@ -76,93 +59,43 @@ class _Finder(ABC):
         """Return the locations that a glob matches, without hidden ones."""
 
     @abstractmethod
-    def at(self, location: str) -> Found:
-        """Return the data files that a file or folder stands for."""
+    def file_at(self, location: str, databases: Sequence[str]) -> File | None:
+        """Return the file at a location, or the one of these names in it. For any other folder, return None."""
+
+    @abstractmethod
+    def lists_around(self, file: File, location: str) -> bool:
+        """Tell whether the location of a file is its folder, and can be listed."""
+
+    @abstractmethod
+    def folder(self, location: str) -> str:
+        """Return the location of a folder, as it is valid from anywhere."""
+
+    @abstractmethod
+    def names_in(self, folder: str) -> list[str]:
+        """Return the relative paths of the files below a folder."""
 
     @abstractmethod
     def file(self, folder: str, name: str) -> File:
         """Open a file by its path relative to a folder."""
 
-    def image_folder(self, folder: str) -> File:
-        """Return what stands for a folder of images."""
-        return ImageFolder(folder)
+    @abstractmethod
+    def location(self, folder: str, name: str) -> str:
+        """Return the location of a file by its path relative to a folder."""
+
+    @abstractmethod
+    def tree(self, folder: str) -> File:
+        """Return what stands for a folder of loose files."""
 
     @abstractmethod
     def distinct(self, files: Iterable[File]) -> list[File]:
         """Return each file once, in the same order."""
 
-    def find(self, location: str) -> Found:
-        """Return the data files that a file, folder or glob stands for."""
-        names = [location] if os.path.exists(location) else expanded(location)
-        if names != [location]:
-            return Found([file for name in names for file in self.find(name).files], is_listed=False)
-        if not self.is_glob(location):
-            return self.at(location)
-        matches = [match for match in self.matches(location) if not self.naming.is_sidecar(match)]
-        if not matches:
-            raise NotFoundError(f"no data file matches {url_name(location)}; check the pattern")
-        files = (file for match in folders.natural_order(matches) for file in self.at(match).files)
-        return Found(self.distinct(files), is_listed=True)
 
-    def in_folder(self, folder: str, names: Iterable[str]) -> Found:
-        """Choose the data files among the relative paths of all files below a folder."""
-        visible = [name for name in names if not folders.is_hidden(name)]
-        chosen = folders.natural_order(
-            [name for name in visible if not folders.is_image(name) and self.naming.is_data(name)]
-        )
-        chosen = [name for name in chosen if not self.naming.archive_kind(name)] or folders.archives_among(
-            folder, chosen, visible, self.naming
-        )
-        self._refuse_passing_over(folder, chosen, visible)
-        if not chosen and any(map(folders.is_image, visible)):
-            return Found([self.image_folder(folder)], is_listed=False)
-        if not chosen:
-            raise FormatError(f"{url_name(folder)} holds no data file that anyrec reads, and no images")
-        folders.refuse_mixed_splits(folder, chosen, visible, self.naming)
-        return Found(self.distinct(self.file(folder, name) for name in chosen), is_listed=True)
+class _Disk(Lister):
+    def __init__(self, is_litter: NameTest, may_be_data: NameTest) -> None:
+        self._is_litter = is_litter
+        self._may_be_data = may_be_data
 
-    def in_database(self, folder: str, data: File, list_names: Callable[[], Iterable[str]]) -> Found:
-        """Take the folder for a database, unless it holds further datasets."""
-        names = []
-        if self._holds_data:
-            with suppress(OSError):  # reading a database takes no right to list its folder
-                names = [name for name in list_names() if self.naming.is_data(name) and not folders.is_hidden(name)]
-        others = [name for name in names if name != data.basename and self._is_data(folder, name)]
-        if self._adds_files(folder, [data.basename], others):
-            everything = [data.basename, *others]
-            raise UsageError(
-                f"{url_name(folder)} is a database, but also holds {others[0]}. Open {data.name!r} for that "
-                f"database alone, or all files with {folders.how_to_open(folder, everything, everything, self.naming)}"
-            )
-        return Found([data], is_listed=False)
-
-    def _refuse_passing_over(self, folder: str, chosen: Sequence[str], visible: Sequence[str]) -> None:
-        unknown = folders.unknown_among(visible, self.naming)
-        missed = [name for name in folders.natural_order(unknown) if self._is_data(folder, name)]
-        if not self._adds_files(folder, chosen, missed):
-            return
-        advice = f"Open all files with {folders.how_to_open(folder, [*chosen, *missed], visible, self.naming)}"
-        if chosen:
-            advice += f", or leave it out with {folders.how_to_open(folder, chosen, visible, self.naming)}"
-        raise UsageError(f"{url_name(folder)} holds data in {missed[0]}, whose suffix anyrec does not know. {advice}")
-
-    def _adds_files(self, folder: str, names: Sequence[str], further: Sequence[str]) -> bool:
-        """Tell whether the further names are more than links to the same files."""
-        if not further:
-            return False
-        files = [self.file(folder, name) for name in (*names, *further)]
-        return len(self.distinct(files)) > len(self.distinct(files[: len(names)]))
-
-    def _is_data(self, folder: str, name: str) -> bool:
-        if self._holds_data is None:
-            return False
-        try:
-            return self._holds_data(self.file(folder, name))
-        except (StorageError, FormatError):  # such as a private note or a pipe, which no name marks as data
-            return False
-
-
-class _Disk(_Finder):
     def is_glob(self, location: str) -> bool:
         return glob.has_magic(location) and not os.path.exists(location)
 
@@ -170,25 +103,34 @@ class _Disk(_Finder):
         # glob passes over the folders that it cannot look into.
         for parent in filter(glob.has_magic, map(str, Path(pattern).parents)):
             for path in glob.glob(parent, recursive=True):
-                _refuse_broken_link(path, self.naming)
-                if os.path.isdir(path) and not _is_system_folder(path):
+                self._refuse_broken_link(path)
+                if os.path.isdir(path) and not self._is_litter(os.path.basename(path)):
                     os.stat(os.path.join(path, os.curdir))
         return glob.glob(pattern, recursive=True)
 
-    def at(self, location: str) -> Found:
+    def file_at(self, location: str, databases: Sequence[str]) -> File | None:
         if not os.path.isdir(location):
             _refuse_interrupted_write(location)
-            return Found([LocalFile(location)], is_listed=False)  # which says what is wrong with the path
-        for name in self.naming.folder_data:
+            return LocalFile(location)  # which says what is wrong with the path
+        for name in databases:
             if os.path.isfile(os.path.join(location, name)):
-                return self.in_database(location, self.file(location, name), lambda: self._list(location))
-        folder = os.path.abspath(location)
-        if is_known_image_folder(folder):
-            return Found([self.image_folder(folder)], is_listed=False)
-        return self.in_folder(folder, self._list(location))
+                return self.file(location, name)
+        return None
+
+    def lists_around(self, file: File, location: str) -> bool:
+        return os.path.isdir(location)
+
+    def folder(self, location: str) -> str:
+        return absolute(location)
+
+    def tree(self, folder: str) -> File:
+        return ImageFolder(folder)
 
     def file(self, folder: str, name: str) -> File:
-        return LocalFile(os.path.join(folder, name))
+        return LocalFile(self.location(folder, name))
+
+    def location(self, folder: str, name: str) -> str:
+        return os.path.join(folder, name)
 
     def distinct(self, files: Iterable[File]) -> list[File]:
         """Keep the name with the fewest symbolic links for each file. Hard links are distinct files."""
@@ -196,19 +138,37 @@ class _Disk(_Finder):
         aliases = defaultdict(list)
         for name in by_name:
             aliases[os.path.realpath(name)].append(name)
-        kept = {_most_direct(names) for names in aliases.values()}
+        kept = {name for names in aliases.values() for name in _own_names(names)}
         return [file for name, file in by_name.items() if name in kept]
 
-    def _list(self, folder: str) -> Iterator[str]:
+    def names_in(self, folder: str) -> list[str]:
         # What a loop leads to is either found anyway, or lies outside the folder.
-        return walk(folder, self._entries, skip_loops=True)
+        return list(walk(folder, self._entries, skip_loops=True))
 
     def _entries(self, folder: str) -> Iterator[Entry]:
-        for entry in visible_entries(folder):
-            if entry.is_symlink():
-                _refuse_broken_link(entry.path, self.naming)
-            if not _is_system_folder(entry.path):
-                yield entry
+        """Hidden files stay, since they mark some kinds of store."""
+        with os.scandir(folder) as entries:
+            for entry in list(entries):
+                if entry.is_symlink() and not self._is_litter(entry.name):
+                    self._refuse_broken_link(entry.path)
+                if not (entry.is_dir() and self._is_litter(entry.name)):
+                    yield entry
+
+    def _refuse_broken_link(self, path: str) -> None:
+        if self._may_be_data(path) and is_broken_link(path):
+            raise NotFoundError(
+                f"{path} is a link to {os.readlink(path)}, which is not there, so samples may be missing. "
+                "Restore or mount its target, or delete the link"
+            )
+
+
+def _own_names(aliases: Sequence[str]) -> list[str]:
+    """Return one of a file's names. In a store of blobs, though, equal shards are links to one file."""
+    direct = _most_direct(aliases)
+    if len(aliases) == 1 or not os.path.islink(direct):
+        return [direct]
+    shards = {os.path.basename(name): name for name in aliases if re.search(r"\d\d", Path(name).stem)}
+    return list(shards.values()) or [direct]
 
 
 def _most_direct(paths: Sequence[str]) -> str:
@@ -217,27 +177,14 @@ def _most_direct(paths: Sequence[str]) -> str:
     return min(paths, key=lambda path: sum(step.is_symlink() for step in (Path(path), *Path(path).parents)))
 
 
-def _is_system_folder(path: str) -> bool:
-    return os.path.basename(path) == "lost+found"
-
-
-def _refuse_broken_link(path: str, naming: Naming) -> None:
-    if folders.may_be_data(path, naming) and is_broken_link(path):
-        raise NotFoundError(
-            f"{path} is a link to {os.readlink(path)}, which is not there, so samples may be missing. "
-            "Restore or mount its target, or delete the link"
-        )
-
-
 def _refuse_interrupted_write(location: str) -> None:
     path = Path(location)
     if not path.exists() and (path.parent / f".{path.name}.anyrec-tmp" / "ready").exists():
         raise NotFoundError(f"{path}: a write was interrupted while it replaced this; run that command again")
 
 
-class _Server(_Finder):
-    def __init__(self, naming: Naming, holds_data: DataTest | None, storage_options: StorageOptions) -> None:
-        super().__init__(naming, holds_data)
+class _Server(Lister):
+    def __init__(self, storage_options: StorageOptions) -> None:
         self._options = storage_options
 
     def is_glob(self, location: str) -> bool:
@@ -255,19 +202,21 @@ class _Server(_Finder):
         as_written = {commits[root]: root for root in commits if f"{root}/" in pattern}
         return [with_root_replaced(system.unstrip_protocol(match), as_written) for match in visible]
 
-    def at(self, location: str) -> Found:
+    def file_at(self, location: str, databases: Sequence[str]) -> File | None:
         try:
             file = self._file_at(location)
         except DeniedError as denied:  # servers that do not list folders refuse them too
-            return self._unlisted_database(location, denied)
-        if file:
-            return Found([file], is_listed=False)
-        data = self._database_at(location)
-        if data and is_http(location):
-            return Found([data], is_listed=False)
-        if data:
-            return self.in_database(location, data, lambda: self._list(location))
-        return self.in_folder(location, self._list(location))
+            return self._unlisted_database(location, databases, denied)
+        return file or self._database_at(location, databases)
+
+    def lists_around(self, file: File, location: str) -> bool:
+        return file.location != location and not is_http(location)
+
+    def folder(self, location: str) -> str:
+        return location
+
+    def location(self, folder: str, name: str) -> str:
+        return joined_url(folder, name)
 
     def file(self, folder: str, name: str) -> File:
         url = joined_url(folder, name)
@@ -276,11 +225,11 @@ class _Server(_Finder):
     def distinct(self, files: Iterable[File]) -> list[File]:
         return list({file.name: file for file in files}.values())
 
-    def image_folder(self, folder: str) -> File:
+    def tree(self, folder: str) -> File:
         return ImageFolder(folder, self._options)
 
-    def _database_at(self, url: str) -> File | None:
-        found = (self._file_at(joined_url(url, name)) for name in self.naming.folder_data)
+    def _database_at(self, url: str, databases: Sequence[str]) -> File | None:
+        found = (self._file_at(joined_url(url, name)) for name in databases)
         return next(filter(None, found), None)
 
     def _file_at(self, url: str) -> File | None:
@@ -292,19 +241,19 @@ class _Server(_Finder):
             return None
         return RemoteFile(url, info, self._options)
 
-    def _unlisted_database(self, url: str, denied: DeniedError) -> Found:
+    def _unlisted_database(self, url: str, databases: Sequence[str], denied: DeniedError) -> File:
         with suppress(DeniedError):
-            data = self._database_at(url)
+            data = self._database_at(url, databases)
             if data:
-                return Found([data], is_listed=False)
+                return data
         raise denied
 
-    def _list(self, url: str) -> list[str]:
-        system, path = file_system(url, self._options)
+    def names_in(self, folder: str) -> list[str]:
+        system, path = file_system(folder, self._options)
         root = joined_url(path, "")
-        below = with_retries(url, lambda: system.find(root), self._options)
+        below = with_retries(folder, lambda: system.find(root), self._options)
         if not below:
-            raise NotFoundError(f"{url_name(url)}: no such object or folder; check the URL")
+            raise NotFoundError(f"{url_name(folder)}: no such object or folder; check the URL")
         return [name.removeprefix(root.rstrip("/")).lstrip("/") for name in below]
 
 

@@ -11,9 +11,9 @@ import xxhash
 
 from anyrec.errors import DataError, UsageError, wrap_os_errors, wrap_parse_errors
 from anyrec.keys import printable
+from anyrec.layouts.names import splits_of
 from anyrec.schema import Array, Key
 from anyrec.sources.base import Source, fingerprint
-from anyrec.storage.splits import splits_of
 
 _GIVEN = "exclude="
 

@@ -10,9 +10,9 @@ from anyrec.codecs.image_files import check_is_whole, file_type
 from anyrec.codecs.images import decode, encode
 from anyrec.codecs.limits import check_pixels
 from anyrec.errors import DataError
+from anyrec.layouts.names import is_image
 from anyrec.lazy import is_instance
 from anyrec.schema import Array, DecodeOptions, Picture
-from anyrec.storage.folders import is_image
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -1,0 +1,226 @@
+"""Finds the data files that paths, folders, globs and URLs mean. `storage` lists them, and `layouts` chooses."""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from anyrec.errors import FormatError, NotFoundError, StorageError
+from anyrec.layouts import files
+from anyrec.layouts.decide import AmbiguousError
+from anyrec.layouts.files import Shelf
+from anyrec.layouts.names import ALL_SPLITS, is_image, is_litter, is_plain_file
+from anyrec.layouts.shard_names import gap_in
+from anyrec.layouts.stems import top_folder
+from anyrec.redaction import url_name
+from anyrec.schema import Options
+from anyrec.storage.braces import expanded
+from anyrec.storage.file import File
+from anyrec.storage.image_folder import is_plain_tree, mark_as_mixed
+from anyrec.storage.naming import Naming
+from anyrec.storage.paths import Location, lister_for, natural_order
+
+MAX_BESIDE = 20
+MAX_CARD_BYTES = 1 << 20
+
+_BACKUP_SUFFIX = re.compile(r"(\.[^./]*|~)$")
+_CARD = re.compile(rb"\s*---\r?\n(.*?)\n---", re.DOTALL)
+
+
+class Found(NamedTuple):
+    """The data files at a location."""
+
+    files: list[File]  # in natural order
+    pattern: str = ""  # the folder or glob that chose them, unless the user did one by one
+    doubt: AmbiguousError | None = None  # about joining them, which what they hold may lift
+    is_split: bool = False  # whether `split=` chose them among others
+    training: Sequence[str] = ()  # the locations of the training split beside them
+    beside: Sequence[str] = ()
+
+
+class Finder:
+    """The rules for folders and globs, which are the same on a disk and on a server."""
+
+    def __init__(
+        self, location: Location, naming: Naming, options: Options, holds_data: Callable[[File], bool] | None
+    ) -> None:
+        """With `holds_data`, which judges by content, it is an error if a folder holds data that is passed over."""
+        self._naming = naming
+        self._options = options
+        self._holds_data = holds_data
+        self._lister, self._location = lister_for(location, options.storage_options, is_litter, self._may_be_data)
+
+    def found(self) -> Found:
+        """Return the data files that the file, folder or glob stands for."""
+        names = [self._location] if os.path.exists(self._location) else expanded(self._location)
+        if names == [self._location]:
+            return self._find(self._location)
+        return _together(list(map(self._find, names)))
+
+    def _find(self, location: str) -> Found:
+        if not self._lister.is_glob(location):
+            return self._at(location)
+        matches = [match for match in self._lister.matches(location) if not self._naming.is_sidecar(match)]
+        top = top_folder([*matches, location])
+        matches = natural_order([match for match in matches if not _is_unasked_litter(match, location)])
+        if not matches:
+            raise NotFoundError(f"no data file matches {url_name(location)}; check the pattern")
+        if all(map(is_image, matches)):
+            folder = {"source": top.rstrip("/") or "."}
+            problem = f"{url_name(location)} matches pictures, which are opened by their folder"
+            raise AmbiguousError(problem, [folder, folder | {"pattern": "{key}"}])
+        found = _together(list(map(self._at, matches)))
+        names = [match.removeprefix(top) for match in matches]
+        gap = gap_in(names, lambda name: fnmatchcase(top + name, location.replace("**/", "*")))
+        if gap:
+            found = found._replace(doubt=AmbiguousError(f"{url_name(location)}: {gap}", [{"source": matches}]))
+        return found._replace(files=self._lister.distinct(found.files), pattern=url_name(location))
+
+    def _at(self, location: str) -> Found:
+        file = self._lister.file_at(location, self._naming.folder_data)
+        if file is None:
+            return self._in_folder(self._lister.folder(location))
+        if self._holds_data and self._lister.lists_around(file, location):
+            self._refuse_further_datasets(self._lister.folder(location), file)
+        return Found([file])
+
+    def _in_folder(self, folder: str) -> Found:
+        if is_plain_tree(folder):
+            return Found([self._lister.tree(folder)])
+        names = self._lister.names_in(folder)
+        files.refuse_stores(url_name(folder), names)
+        shelf = Shelf(url_name(folder), [name for name in names if name and not is_litter(name)])
+        if not shelf.names:
+            raise FormatError(f"{shelf.folder} holds no data file that anyrec reads, and no other files")
+        others = [name for name in shelf.names if not is_image(name)]
+        named = natural_order(list(filter(self._naming.is_data, others)))
+        data = files.data_among(shelf, named, self._naming, self._options)
+        self._refuse_passing_over(folder, shelf, data, others)
+        if data:
+            return self._chosen(folder, shelf, data)
+        if not all(name.lower().endswith(".zip") for name in named):  # other options may choose those
+            mark_as_mixed(folder)
+        return Found([self._lister.tree(folder)])
+
+    def _chosen(self, folder: str, shelf: Shelf, data: list[str]) -> Found:
+        split = self._options.split
+        configs = files.configs_in(self._card(folder, shelf), data)
+        splits: files.Splits = files.by_split(shelf.folder, data)
+        if configs:
+            splits = files.only_config(shelf, configs, split)
+            data = natural_order(list({name for own in splits.values() for name in own}))
+        chosen = files.one_of(shelf.folder, splits, split, data)
+        is_split = len(chosen) < len(data) or bool(configs and files.chosen_split(splits, split))
+        by_name = {self._lister.file(folder, name): name for name in chosen}
+        distinct = self._lister.distinct(by_name)
+        kept = [by_name[file] for file in distinct]
+        found = Found(distinct, shelf.folder, is_split=is_split, beside=self._beside(shelf, data))
+        if is_split and chosen != splits.get("train"):
+            found = found._replace(training=[self._lister.location(folder, name) for name in splits.get("train", ())])
+        doubt = not configs and files.doubt_about(splits, kept)
+        if doubt:
+            found = found._replace(doubt=shelf.refusal(doubt, kept, offers_parts=split != ALL_SPLITS))
+        return found
+
+    def _card(self, folder: str, shelf: Shelf) -> object:
+        """Return the header of a README, in which the Hub declares a repository's configs."""
+        if "README.md" not in shelf.names:
+            return None
+        readme = self._lister.file(folder, "README.md")
+        header = _CARD.match(readme.peek(0, MAX_CARD_BYTES))
+        if not header or b"configs" not in header[1]:
+            return None
+        import yaml
+
+        try:
+            return yaml.safe_load(header[1])
+        except yaml.YAMLError as error:
+            raise FormatError(f"{readme.name}: its header is no valid YAML; open the files by a glob") from error
+
+    def _beside(self, shelf: Shelf, data: Sequence[str]) -> list[str]:
+        """Name the first of the other files of each kind."""
+        own = {*data, *(sidecar for name in data for sidecar in self._naming.sidecars_of(name))}
+        kinds: dict[tuple[str, str], list[str]] = {}
+        for name in sorted(set(shelf.names) - own):
+            if not self._naming.is_sidecar(name):
+                kinds.setdefault((name.rpartition("/")[0].partition("/")[0], name.rpartition(".")[2]), []).append(name)
+        lines = [f"{len(same):,} files such as {same[0]}" if same[1:] else same[0] for same in kinds.values()]
+        return lines[:MAX_BESIDE]
+
+    def _refuse_further_datasets(self, folder: str, data: File) -> None:
+        names = []
+        with suppress(OSError):  # reading a database takes no right to list its folder
+            names = [name for name in self._lister.names_in(folder) if not is_litter(name)]
+        named = [name for name in names if self._naming.is_data(name) and name != data.basename]
+        others = self._further(folder, [data.basename], named)
+        if others:
+            shelf = Shelf(url_name(folder), names)
+            problem = f"{shelf.folder} is a database, but also holds {others[0]}"
+            raise AmbiguousError(problem, [shelf.source([data.basename]), shelf.source([data.basename, *others])])
+
+    def _refuse_passing_over(self, folder: str, shelf: Shelf, data: Sequence[str], names: Sequence[str]) -> None:
+        """Only the content can explain some names. `a.rec.bak` beside `a.rec` is a backup."""
+        unknown = [name for name in names if self._may_be_data(name) and not self._naming.is_data(name)]
+        known = set(names).difference(unknown)
+        unknown = natural_order([name for name in unknown if _BACKUP_SUFFIX.sub("", name) not in known])
+        probes = {posixpath.splitext(name)[1]: name for name in unknown}
+        if not data and not self._further(folder, [], list(probes.values())):  # a tree may have millions
+            return
+        missed = self._further(folder, data, unknown)
+        if missed:
+            problem = f"{shelf.folder} holds data in {missed[0]}, whose suffix anyrec does not know"
+            raise AmbiguousError(problem, [shelf.source(own) for own in ([*data, *missed], data) if own])
+
+    def _further(self, folder: str, data: Sequence[str], names: Sequence[str]) -> list[str]:
+        """Return the names that hold data, unless all are only links to the data files."""
+        further = [name for name in names if self._is_data(folder, name)]
+        if not further:
+            return []
+        both = [self._lister.file(folder, name) for name in (*data, *further)]
+        return further * (len(self._lister.distinct(both)) > len(self._lister.distinct(both[: len(data)])))
+
+    def _is_data(self, folder: str, name: str) -> bool:
+        try:
+            return self._holds_data is not None and self._holds_data(self._lister.file(folder, name))
+        except (StorageError, FormatError):  # such as a private note or a pipe, which no name marks as data
+            return False
+
+    def _may_be_data(self, name: str) -> bool:
+        return not is_plain_file(name) and not self._naming.is_sidecar(name)
+
+
+def _is_unasked_litter(match: str, pattern: str) -> bool:
+    """The lister has left out the hidden names that the pattern does not ask for."""
+    return any(is_litter(part) and not part.startswith(".") for part in set(match.split("/")) - set(pattern.split("/")))
+
+
+def _together(parts: Sequence[Found]) -> Found:
+    return Found(
+        [file for part in parts for file in part.files],
+        doubt=next((part.doubt for part in parts if part.doubt), None),
+        is_split=any(part.is_split for part in parts),
+        training=[location for part in parts for location in part.training],
+        beside=[name for part in parts for name in part.beside],
+    )
+
+
+def in_split(found: Sequence[Found], split: str | None, naming: Naming) -> tuple[list[Found], bool]:
+    """Keep the files that `split=` means among those of globs and lists. Also tell whether their names say so."""
+    undecided = [file for own in found if not own.is_split for file in own.files]
+    if split in (None, ALL_SPLITS) or not undecided:
+        return list(found), not undecided
+    paths = [naming.dataset_path(file.name) for file in undecided]
+    top = top_folder(paths)
+    names = [path.removeprefix(top) for path in paths]
+    splits = files.by_split(top, names)
+    chosen = set(files.one_of(top, splits, split, names))
+    if len(chosen) == len(set(names)):
+        return list(found), bool(files.chosen_split(splits, split))
+    by_name = dict(zip(names, undecided, strict=True))
+    dropped = {file for name, file in zip(names, undecided, strict=True) if name not in chosen}
+    training = [by_name[name].location for name in splits.get("train", ()) if name not in chosen]
+    kept = [own._replace(files=[file for file in own.files if file not in dropped]) for own in found]
+    return [own._replace(is_split=True, training=own.training or training) for own in kept if own.files], True

@@ -1,0 +1,219 @@
+"""Says which files of a folder or glob are the data, by their names alone."""
+
+import glob
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from anyrec.errors import FormatError
+from anyrec.layouts.decide import AmbiguousError, Choice, listed, several_splits
+from anyrec.layouts.names import ALL_SPLITS, is_image, is_only_a_split, splits_of
+from anyrec.layouts.shard_names import against_shards, shape_of
+from anyrec.layouts.splits import is_meant, no_such_split, training_first
+from anyrec.layouts.stems import archive_folder, mains_of, stem_of, top_folder
+from anyrec.schema import Options
+from anyrec.storage.naming import Naming
+
+FEW_IMAGES = 8  # beside archives, these illustrate them
+MAX_OFFERED = 3  # so that the advice has room for the call that joins them
+
+Splits = Mapping[str, list[str]]  # the files of each
+
+_STORES = {
+    "a Delta table, whose log says which files count; export it with deltalake": r"(^|/)_delta_log/",
+    "a Zarr store, which anyrec does not read; open it with zarr": r"(^|/)(\.zarray|\.zgroup|zarr\.json)$",
+}
+_COMPANION = (".mat", ".h5", ".hdf5", ".parquet")
+_CLASS_ARCHIVE = re.compile(r"(.*/)?n\d{8}\.\w+")  # WordNet's ids, as in ImageNet
+
+
+class Shelf(NamedTuple):
+    """A folder, and the relative paths of all its files."""
+
+    folder: str
+    names: Sequence[str]
+
+    def source(self, wanted: Sequence[str]) -> Choice:
+        """Return the choice that opens just these files: one by its path, and several by a glob or a list."""
+        if len(wanted) == 1:
+            return {"source": f"{self.folder}/{wanted[0]}"}
+        shapes = {re.sub(r"[#@][-_#@]*", "*", shape_of(glob.escape(name))) for name in wanted}
+        suffix = posixpath.splitext(wanted[0])[1]
+        top = glob.escape(top_folder(wanted))
+        for pattern in (min(shapes), f"{top}*{suffix}", f"{top}**/*{suffix}"):
+            if set(matching(self.names, pattern)) == set(wanted):
+                return {"source": f"{glob.escape(self.folder)}/{pattern}"}
+        return {"source": [f"{self.folder}/{name}" for name in wanted]}
+
+    def refusal(self, doubt: str, data: Sequence[str], *, offers_parts: bool) -> AmbiguousError:
+        """Return the refusal to join these files, with a choice for each set among them and one for all."""
+        sets = _grouped(data, map(shape_of, data))
+        if len(sets) == 1:
+            top = top_folder(data)
+            sets = _grouped(data, (name.removeprefix(top).split("/")[0] for name in data))
+        largest = sorted(sets.values(), key=len, reverse=True)[: MAX_OFFERED * offers_parts]
+        return AmbiguousError(f"{self.folder}: {doubt}", [*map(self.source, largest), self.source(data)])
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """Return the paths that a glob matches."""
+    if "**" in pattern:
+        return [name for name in names if fnmatchcase(name, pattern.replace("**/", "*"))]
+    return [name for name in names if name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)]
+
+
+def _grouped(names: Iterable[str], keys: Iterable[str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name, key in zip(names, keys, strict=True):
+        groups[key].append(name)
+    return groups
+
+
+def refuse_stores(where: str, names: Sequence[str]) -> None:
+    """Raise if the files belong to a store whose own metadata says what they mean."""
+    lines = "\n".join(names)
+    for problem, marker in _STORES.items():
+        if re.search(marker, lines, re.MULTILINE):
+            raise FormatError(f"{where} is or holds {problem}, and write the samples with anyrec.Writer")
+
+
+def data_among(shelf: Shelf, data: list[str], naming: Naming, options: Options) -> list[str]:
+    """Return those of the files named like data that are the dataset, or none if the folder is a tree of files."""
+    if not data:
+        return []
+    mains = mains_of(dict(enumerate(shelf.names)))
+    media = list(mains.paths.values()) * bool(mains.kind)
+    if media:  # on the Hub, this describes them
+        data = [name for name in data if posixpath.basename(name) != "metadata.parquet"]
+    unzipped = [name for name in data if not name.lower().endswith(".zip")]  # a zip beside them is their download
+    packed = [name for name in data if not naming.archive_kind(name)]
+    if not unzipped:
+        class_folders = set(map(posixpath.dirname, media)) - {""}
+        if len(media) > FEW_IMAGES or not class_folders.isdisjoint(map(posixpath.dirname, data)):
+            return []
+    elif options.sample_axis is None and _go_with_pictures(packed or unzipped, media, options):
+        return []
+    if packed:
+        return packed
+    data = unzipped or data
+    tars = {archive_folder(name) for name in data if archive_folder(name) != name}
+    data = [name for name in data if name.removesuffix(".parquet") not in tars]  # img2dataset's log of each shard
+    if sum(map(is_image, media)) > FEW_IMAGES:
+        problem = f"{shelf.folder} holds {data[0]} and {len(media):,} images, which may be the same samples or others"
+        tables: list[Choice] = [{"table": name} for name in data[:MAX_OFFERED] if name.endswith(".parquet")]
+        if options.pattern or options.table:
+            return []
+        raise AmbiguousError(problem, [*tables, shelf.source(data), {"pattern": "{key}"}])
+    if _are_folders(shelf, data, naming):
+        return []
+    return data
+
+
+def _go_with_pictures(data: Sequence[str], media: Sequence[str], options: Options) -> bool:
+    """Tell whether the files are only companions of the pictures, or are passed over at the caller's word."""
+    if len(media) < max(2, len(data)) or not all(name.lower().endswith(_COMPANION) for name in data):
+        return False
+    if options.table or options.pattern:
+        return True
+    stems = {posixpath.basename(stem_of(name)) for name in media}
+    return all(posixpath.basename(stem_of(name)) in stems and is_image(media[0]) for name in data)
+
+
+def _are_folders(shelf: Shelf, data: Sequence[str], naming: Naming) -> bool:
+    """Tell whether these are archives that stand for the folders of one tree, and are no shards."""
+    if len(data) < 2 or any(archive_folder(name) == name for name in data):
+        return False
+    if not set(shelf.names).isdisjoint(naming.sidecars_of(data[0])):  # anyrec wrote it
+        return False
+    if all(map(_CLASS_ARCHIVE.fullmatch, data)):
+        return True
+    return any(len(set(map(shape_of, own))) > 1 for own in by_split(shelf.folder, data).values())
+
+
+def by_split(folder: str, names: Sequence[str]) -> dict[str, list[str]]:
+    """Sort files by the splits that tell their paths apart."""
+    splits = [splits_of(name) for name in names]
+    shared = [split for split in splits[0] if all(split in found for found in splits)]
+    owns = [" ".join(dict.fromkeys(split for split in found if split not in shared)) for found in splits]
+    default = _default_split(folder, shared, set(owns))
+    return _grouped(names, (own or default for own in owns))
+
+
+def _default_split(folder: str, shared: Sequence[str], named: set[str]) -> str:
+    """Return the split of files that name none: that of all files or of the folder, else training beside others."""
+    if shared:
+        return " ".join(dict.fromkeys(shared))
+    folder_name = posixpath.basename(folder.rstrip("/"))
+    if is_only_a_split(folder_name) and "train" not in named:
+        return splits_of(folder_name)[-1]
+    if named == {""}:
+        return ""
+    if "trainval" in named and "train" not in named:
+        return "trainval"
+    return "train"
+
+
+def chosen_split(splits: Splits, split: str | None) -> list[str]:
+    """Return the files that `split=` means. A path that speaks of two splits is meant only by both words."""
+    if split is None:
+        return []
+    if split in splits:
+        return splits[split]
+    meant = [own for own in splits if " " not in own and is_meant(split, own)]
+    return [name for own in meant for name in splits[own]]
+
+
+def one_of(where: str, splits: Splits, split: str | None, names: Sequence[str]) -> list[str]:
+    """Return the files of the chosen split: by the name of the split, or of a folder or file among `names`."""
+    if split == ALL_SPLITS:
+        return list(names)
+    if split is None and len(splits) > 1:
+        raise several_splits(where, training_first(splits))
+    chosen = chosen_split(splits, split) or [name for name in names if split in stem_of(name).split("/")]
+    if split and not chosen and len(splits) > 1:
+        raise no_such_split(where, split, splits)
+    return chosen or list(names)
+
+
+def configs_in(card: object, data: Sequence[str]) -> dict[str, Splits]:
+    """Return the files of each split of each config, as the header of a README on the Hub declares them."""
+    configs: dict[str, Splits] = {}
+    for config in _entries(card, "configs"):
+        splits: dict[str, list[str]] = {}
+        for entry in _entries(config, "data_files"):
+            if not isinstance(entry, Mapping):
+                entry = {"split": "train", "path": entry}
+            paths = [posixpath.join(config.get("data_dir") or "", path) for path in _entries(entry, "path")]
+            found = {name for path in paths for name in matching(data, posixpath.normpath(path))}
+            found.update(splits.get(str(entry.get("split")), ()))
+            splits[str(entry.get("split"))] = [name for name in data if name in found]
+        if any(splits.values()):
+            configs[str(config.get("config_name"))] = {split: own for split, own in splits.items() if own}
+    return configs
+
+
+def _entries(parent: object, key: str) -> list[Any]:
+    if not isinstance(parent, Mapping) or not parent.get(key):
+        return []
+    if isinstance(parent[key], list):
+        return list(parent[key])
+    return [parent[key]]
+
+
+def only_config(shelf: Shelf, configs: Mapping[str, Splits], split: str | None) -> Splits:
+    """Return the splits of the one config. Several are alternatives."""
+    if len(configs) == 1:
+        return next(iter(configs.values()))
+    wanted = [chosen_split(splits, split or training_first(splits)[0]) for splits in configs.values()]
+    problem = f"{shelf.folder} holds several configs ({listed(configs)}), which are alternatives"
+    raise AmbiguousError(problem, [shelf.source(own) for own in wanted[: 2 * MAX_OFFERED] if own])
+
+
+def doubt_about(splits: Splits, chosen: Sequence[str]) -> str:
+    """Say why the chosen files of some split are not plainly shards of one thing."""
+    kept = set(chosen)
+    doubts = (against_shards([name for name in own if name in kept]) for own in splits.values())
+    return next(filter(None, doubts), "")
