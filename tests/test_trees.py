@@ -355,3 +355,9 @@ def test_renaming_gives_the_same_reading_or_a_refusal(tmp_path, forms, seed):
         names = each(*(form.replace("A", one).replace("B", other) for form in forms))
         found.add(outline(write_tar(tmp_path / f"{at}.tar", dict.fromkeys(names, b"1")), 4))
     assert len(found - {None}) <= 1
+
+
+@every_form
+def test_a_table_of_one_class_keeps_its_label(tmp_path, form):
+    files = {path: content(path, 0) for path in each("cat/c{}.png", "dog/d{}.png")} | {"some.txt": b"d1\nd2\n"}
+    assert anyrec.open(stored(tmp_path, form, files), table="some.txt").column("label").tolist() == [1, 1]

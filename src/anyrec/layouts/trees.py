@@ -109,8 +109,7 @@ class _Tree:
             raise DataError(f"{request.where} holds no files{f' that match {request.pattern}' * bool(request.pattern)}")
         self._replaced = {row: path for row, path in paths.items() if row < count and row not in self._files}
         self._empty = [path for row, path in paths.items() if row >= count]
-        if request.rows is not None:  # classes that the table does not name keep their numbers
-            self._empty = list(everything)
+        self._omitted = dict(enumerate(everything)) if request.rows is not None else {}
         self._mains = mains_of(self._files)
         self._top = top_folder(self._mains.paths.values())
 
@@ -159,7 +158,13 @@ class _Tree:
         return Reading({}, Ground.CONVENTION, lambda: self._stem_layout(groups, is_labelled), doubt)
 
     def _is_lone_class(self) -> bool:
-        return self._request.lone_folder_is_class and bool(self._top)
+        """Tell whether the folder of all samples is a class, as other splits show, or the files that a table omits."""
+        if not self._top or self._request.lone_folder_is_class:
+            return bool(self._top)
+        parent = _parent(self._top)
+        mains = mains_of(self._omitted).paths.values()
+        beside = [path.removeprefix(parent) for path in mains if path.startswith(parent)]
+        return len(subfolders(beside).get("", ())) > 1 and not doubts.against_classes(beside, ())
 
     def _against_classes(self, below: Sequence[str], is_bare: bool) -> str:
         classes = {path.partition("/")[0] for path in below}
@@ -195,7 +200,7 @@ class _Tree:
     def _stem_layout(self, groups: Groups, is_labelled: bool) -> Layout:
         stems, samples = self._with_repeats(groups)
         top = self._top
-        parent = top[: top[:-1].rfind("/") + 1]
+        parent = _parent(top)
         is_flat = not any("/" in stem[len(top) :] for stem in stems)
         if is_flat and is_labelled:
             top = parent
@@ -242,7 +247,7 @@ class _Tree:
 
     def _labelled(self, layout: Layout, paths: Sequence[str], top: str) -> Layout:
         labels = [path.partition("/")[0] for path in paths]
-        classes = sorted(subfolders(self._empty).get(top, set()).union(labels))
+        classes = sorted(subfolders([*self._empty, *self._omitted.values()]).get(top, set()).union(labels))
         return replace(layout, labels=labels, classes=classes, label_pattern=_label_pattern(top))
 
     def _by_folder(self) -> list[Reading[Layout]]:
@@ -312,6 +317,10 @@ class _Tree:
         return [*({"pattern": pattern} for pattern in apart), *(Mixing(pattern=p) for p in offers if p not in apart)]
 
 
+def _parent(folder: str) -> str:
+    return folder[: folder[:-1].rfind("/") + 1]
+
+
 def _label_pattern(top: str) -> str:
     return as_literal(top) + "{label}/{key}"
 
@@ -319,23 +328,24 @@ def _label_pattern(top: str) -> str:
 def _paired(by_folder: dict[str, dict[int, str]], mains: Mains) -> dict[str, Sample] | None:
     """Return the samples of the first folder with their files in the others, if that accounts for all main files."""
     samples: dict[str, Sample] = {}
+    has_partners = False
     for number, (folder, own) in enumerate(by_folder.items()):
-        start = len(top_folder(own.values()))
+        top = top_folder(own.values())
+        innermost = top[len(_parent(top)) : -1]
+        field_name = innermost if is_field_name(innermost) else folder.rpartition("/")[2]
         suffixes = {row: "" if row in mains.paths else path[len(stem_of(path)) :].lower() for row, path in own.items()}
         has_several = len(set(suffixes.values())) > 1
         for row, path in own.items():
-            key = stem_of(path)[start:]
+            key = stem_of(path).removeprefix(top)
             if not number:
                 samples.setdefault(key, {})
-            name = folder.rpartition("/")[2] + suffixes[row] * has_several
+            has_partners |= bool(number) and key in samples
+            name = field_name + suffixes[row] * has_several
             if key in samples and name not in samples[key]:
                 samples[key][name] = row
             elif row in mains.paths:
                 return None
-    first = next(iter(by_folder)).rpartition("/")[2]
-    if all(name.startswith(first + ".") or name == first for sample in samples.values() for name in sample):
-        return None
-    return samples
+    return samples if has_partners else None
 
 
 def _by_pattern(spellings: Sequence[Paths], pattern: Pattern, request: Request) -> Layout:

@@ -152,7 +152,7 @@ def _rank(path: str) -> tuple[bool, int]:
 def _survey(paths: list[str], split: str | None) -> str:
     """Return the tables that may list samples. Those that each sample or each class has do not."""
     tables = [path for path in paths if path.lower().endswith(names.TABLE_SUFFIXES) and not names.is_note(path)]
-    if not tables:
+    if not tables or all(path.lower().endswith(".txt") for path in paths):
         return json.dumps({"tables": [], "has_splits": True})
     mains = list(mains_of(dict(enumerate(paths))).paths.values())
     stems = set(map(_name, no_documents(dict(enumerate(paths))).values()))
