@@ -1,7 +1,8 @@
 """The commands that write."""
 
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -52,66 +53,57 @@ def _print_index(report: "IndexReport") -> None:
         output.say(f"the old index differs, and is kept as {report.old_index}")
 
 
+@dataclass
+class Packing:
+    """The options that say what the files to pack are."""
+
+    split: Annotated[list[str] | None, Option(help="The split to read. To write some: train=0.9,val=0.1.")] = None
+    pattern: Annotated[str | None, Option(help="How paths name samples, fields and labels.")] = None
+    table: Annotated[list[str] | None, Option(help="A list whose rows are the samples; several join.")] = None
+    fields: Annotated[list[str] | None, Option(help="Only these fields, with commas between.")] = None
+    field: Annotated[str | None, Option(help="The files' field: image, mask, or data for files of any kind.")] = None
+    with_: Annotated[list[str] | None, Option("--with", metavar="FIELD=DIR", help="Add files of the same stem.")] = None
+    masks: Annotated[
+        list[str] | None, Option(help="Fields besides `mask` that hold class ids; in a list, columns of paths.")
+    ] = None
+    root: Annotated[Path | None, Option(help="What a list's paths are relative to; by default its folder.")] = None
+    exts: Annotated[list[str] | None, Option(help="Only files with these suffixes.")] = None
+    text: Annotated[list[str] | None, Option(help="Columns of a list that hold text, whatever it looks like.")] = None
+    decimal: Annotated[Literal[".", ","] | None, Option(help="A list's decimal mark, where it is in doubt.")] = None
+    quotes: Annotated[
+        Literal["keep", "strip"] | None, Option(help="Whether a list's quotation marks are text, or enclose cells.")
+    ] = None
+    classes_from: Annotated[str | None, Option(metavar="DATASET", help="Number the classes as this dataset does.")] = (
+        None
+    )
+    own_classes: Annotated[
+        bool, Option("--own-classes", help="Number the classes anew, whatever lies beside DEST.")
+    ] = False
+    mix_splits: Annotated[
+        bool, Option("--mix-splits", help="Take folders named like train, val or masks as ordinary ones.")
+    ] = False
+    exif: Annotated[bool | None, Option(help="Whether masks and other companions fit images that EXIF has turned.")] = (
+        None
+    )
+
+    def keywords(self) -> dict[str, Any]:
+        """Return the options as the function takes them."""
+        lists = {name: listed(getattr(self, name)) for name in ("fields", "masks", "exts", "text")}
+        with_ = pairs(self.with_ or (), "--with", "FIELD=DIR")
+        parsed = {"split": split_of(listed(self.split)), "with_": with_, "classes_from": self.classes_from or None}
+        return asdict(self) | lists | parsed
+
+
 def pack(
     source: Annotated[str, Argument(metavar="SRC", help="A folder, zip or tar, or a .lst, .csv or .tsv list.")],
     dest: Destination,
+    packing: Packing,
     writing: Writing,
     sharding: Sharding,
-    split: Annotated[list[str] | None, Option(help="The split to read. To write some: train=0.9,val=0.1.")] = None,
-    pattern: Annotated[str | None, Option(help="How paths name samples, fields and labels.")] = None,
-    table: Annotated[list[str] | None, Option(help="A list whose rows are the samples; several join.")] = None,
-    fields: Annotated[list[str] | None, Option(help="Only these fields, with commas between.")] = None,
-    field: Annotated[str | None, Option(help="The files' field: image, mask, or data for files of any kind.")] = None,
-    with_: Annotated[
-        list[str] | None, Option("--with", metavar="FIELD=DIR", help="Add files of the same stem.")
-    ] = None,
-    masks: Annotated[
-        list[str] | None, Option(help="Fields besides `mask` that hold class ids; in a list, columns of paths.")
-    ] = None,
-    root: Annotated[Path | None, Option(help="What a list's paths are relative to; by default its folder.")] = None,
-    exts: Annotated[list[str] | None, Option(help="Only files with these suffixes.")] = None,
-    text: Annotated[list[str] | None, Option(help="Columns of a list that hold text, whatever it looks like.")] = None,
-    decimal: Annotated[Literal[".", ","] | None, Option(help="A list's decimal mark, where it is in doubt.")] = None,
-    quotes: Annotated[
-        Literal["keep", "strip"] | None, Option(help="Whether a list's quotation marks are text, or enclose cells.")
-    ] = None,
-    classes_from: Annotated[
-        str | None, Option(metavar="DATASET", help="Number the classes as this dataset does.")
-    ] = None,
-    own_classes: Annotated[
-        bool, Option("--own-classes", help="Number the classes anew, whatever lies beside DEST.")
-    ] = False,
-    mix_splits: Annotated[
-        bool, Option("--mix-splits", help="Take folders named like train, val or masks as ordinary ones.")
-    ] = False,
-    exif: Annotated[
-        bool | None, Option(help="Whether masks and other companions fit images that EXIF has turned.")
-    ] = None,
     json: Json = False,
 ) -> None:
     """Pack a folder, an archive or a list of files into a dataset."""
-    report = anyrec.pack(
-        source,
-        dest,
-        split=split_of(listed(split)),
-        pattern=pattern,
-        table=table,
-        fields=listed(fields),
-        field=field,
-        with_=pairs(with_ or (), "--with", "FIELD=DIR"),
-        masks=listed(masks),
-        root=root,
-        exts=listed(exts),
-        text=listed(text),
-        decimal=decimal,
-        quotes=quotes,
-        classes_from=classes_from or None,
-        own_classes=own_classes,
-        mix_splits=mix_splits,
-        exif=exif,
-        **writing.keywords(),
-        **sharding.keywords(),
-    )
+    report = anyrec.pack(source, dest, **packing.keywords(), **writing.keywords(), **sharding.keywords())
     output.show(report, _print_written, json)
 
 

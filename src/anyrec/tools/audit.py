@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from anyrec.advice import advises
 from anyrec.errors import UsageError, wrap_os_errors
-from anyrec.opening import Tables, open_options
+from anyrec.opening import Tables
 from anyrec.schema import Options, SampleAxis
 from anyrec.sources.base import Source
 from anyrec.storage.durable import replacing
@@ -76,19 +76,7 @@ def audit(
     if html is not None:
         page = arguments.absolute_path(html, arguments.named("html"))
         arguments.check_free(page, overwrite)
-    options = open_options(
-        fields=fields,
-        mode=mode,
-        masks=masks,
-        exif=exif,
-        sample_axis=sample_axis,
-        pattern=pattern,
-        split=split,
-        table=table,
-        allow=allow,
-        index=index,
-        storage_options=storage_options,
-    )
+    options = arguments.reading_options(locals())
     if other is None:
         first = open_spec(source, options, dialect).source()
         second = None

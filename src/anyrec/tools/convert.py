@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from anyrec.advice import advises
 from anyrec.errors import UsageError
-from anyrec.opening import Tables, open_options
+from anyrec.opening import Tables
 from anyrec.schema import Key, SampleAxis
 from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
@@ -16,7 +16,7 @@ from anyrec.tools.arguments import OnError, Shard, named
 from anyrec.tools.exclusions import given_exclusions
 from anyrec.tools.inputs.datasets import Sources, open_spec
 from anyrec.tools.output.job import WriteJob, WriteReport
-from anyrec.tools.write_arguments import write_options
+from anyrec.tools.output.options import write_options
 
 if TYPE_CHECKING:
     from anyrec.tools.auditing.findings import AuditReport
@@ -117,19 +117,7 @@ def convert(
     read_split, _ = arguments.split_or_shares(split)
     sharding = arguments.sharding(shards, shard, scheduler)
     writing = write_options(locals(), sharding.shards)
-    options = open_options(
-        fields=fields,
-        mode=mode,
-        masks=masks,
-        exif=exif,
-        sample_axis=sample_axis,
-        pattern=pattern,
-        split=read_split,
-        table=table,
-        allow=allow,
-        index=index,
-        storage_options=storage_options,
-    )
+    options = arguments.reading_options(locals() | {"split": read_split})
     spec = open_spec(source, options, source_dialect, "source_dialect")
     if isinstance(exclude, str | os.PathLike):
         spec = replace(spec, exclude=arguments.absolute_path(exclude, named("exclude")))

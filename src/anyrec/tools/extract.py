@@ -8,7 +8,7 @@ from anyrec.advice import advises
 from anyrec.errors import ExistsError, UsageError, wrap_os_errors
 from anyrec.formats.listing.extracted import SCHEMA, TABLE
 from anyrec.formats.registry import naming
-from anyrec.opening import Tables, open_options
+from anyrec.opening import Tables
 from anyrec.schema import SampleAxis
 from anyrec.sources.base import Source
 from anyrec.storage.filesystems import StorageOptions
@@ -94,19 +94,7 @@ def extract(
     """
     skip_errors = arguments.skips_errors(on_error)
     folder = arguments.absolute_path(dest, "dest").resolve()
-    options = open_options(
-        fields=fields,
-        mode=mode,
-        masks=masks,
-        exif=exif,
-        sample_axis=sample_axis,
-        pattern=pattern,
-        split=split,
-        table=table,
-        allow=allow,
-        index=index,
-        storage_options=storage_options,
-    )
+    options = arguments.reading_options(locals())
     opened = open_spec(source, options, dialect).stored_source()
     with wrap_os_errors(folder):
         _check_folder(folder, overwrite)

@@ -20,7 +20,7 @@ from anyrec.tools import arguments
 from anyrec.tools.arguments import OnError, Shard, named
 from anyrec.tools.class_names import check_neighbours, classes_at, classes_to_extend
 from anyrec.tools.output.job import WriteJob, WriteReport
-from anyrec.tools.write_arguments import write_options
+from anyrec.tools.output.options import write_options
 
 
 @advises

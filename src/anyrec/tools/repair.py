@@ -15,7 +15,7 @@ from anyrec.formats.dialect import Dialect
 from anyrec.formats.registry import format_of, formats, naming, one_file
 from anyrec.formats.salvage import RepairReport, RepairRequest, SalvagedContainer, SalvagedRecords, SalvagedSamples
 from anyrec.metadata.table import SIDECAR_SUFFIX
-from anyrec.opening import Tables, open_container, open_options
+from anyrec.opening import Tables, open_container
 from anyrec.schema import Options, SampleAxis
 from anyrec.sources.reopening import Reopenable
 from anyrec.storage.file import File
@@ -83,19 +83,7 @@ def repair(
     if index is not None:
         raise UsageError(f"repair takes no {arguments.named('index')}; leave it out, or put the index beside the file")
     target = arguments.absolute_path(dest, "dest")
-    options = open_options(
-        fields=fields,
-        mode=mode,
-        masks=masks,
-        exif=exif,
-        sample_axis=sample_axis,
-        pattern=pattern,
-        split=split,
-        table=table,
-        allow=allow,
-        index=index,
-        storage_options=storage_options,
-    )
+    options = arguments.reading_options(locals())
     spec = open_spec(source, options, None)
     if len(spec.locations) != 1 and spec.view is None:
         raise UsageError("repair takes one file at a time")

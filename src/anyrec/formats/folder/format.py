@@ -1,10 +1,14 @@
 """Defines the formats of loose files: a folder, and a list that names files."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+from anyrec.errors import FormatError, wrap_os_errors
 from anyrec.formats.base import Format
 from anyrec.formats.container import Container
-from anyrec.formats.dialect import Dialect
+from anyrec.formats.dialect import Dialect, Evidence, Strength
+from anyrec.schema import Options
+from anyrec.sources.base import Source
 from anyrec.storage.file import File
 from anyrec.storage.image_folder import ImageFolder
 from anyrec.storage.naming import Naming
@@ -47,11 +51,33 @@ class ListFormat(Format[Container]):
         return bool(start) and file.name.lower().endswith((".lst", ".csv", ".tsv", ".txt"))
 
     def open(self, file: File) -> Container:
-        from anyrec.formats.folder.lists import ListFile
-
         return ListFile(file)
 
     def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.folder.lists import Rows
-
         return [Rows()]
+
+
+class ListFile(Container):
+    """A list of files, which lie beside it or below."""
+
+    format = "list"
+
+
+class Rows(Dialect):
+    """Takes each row for a sample, as `pack` does."""
+
+    name = "rows"
+
+    def detect(self, container: ListFile) -> Evidence:
+        return Evidence(Strength.FALLBACK, "it is named like a list of files")
+
+    def open(self, container: ListFile, options: Options) -> Source:
+        from anyrec.formats.listing.pack_spec import PackSpec
+        from anyrec.formats.listing.reading import RowSource
+
+        if container.file.remote:
+            raise FormatError(
+                f"{container.file.name}: a list is read only from a disk; `anyrec pack` it, and upload that"
+            )
+        with wrap_os_errors(container.file.name):
+            return RowSource(PackSpec(Path(container.file.location), masks=options.masks))

@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from anyrec.formats.listing.lists import Spelling
 from anyrec.schema import Options
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class PackSpec:
     """A folder, an archive or a list of files, and how to read it. It can be sent to another machine."""
 

@@ -2,6 +2,7 @@
 
 import marshal
 import mmap
+import os
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
@@ -75,10 +76,10 @@ class Listing:
 
     def paths(self, row: Row) -> dict[str, str]:
         """Return the paths of a sample's files, by field. An empty cell names none."""
-        paths = {self.main_field: self._below_root(row.path)}
+        paths = {self.main_field: os.path.join(self.root, row.path)}
         for column, parse in self._file_columns.items():
             if row.cells[column].strip():
-                paths[self.field_of(column)] = self._below_root(parse(row.cells[column]))
+                paths[self.field_of(column)] = os.path.join(self.root, parse(row.cells[column]))
         return paths
 
     def where(self, row: Row) -> str:
@@ -116,8 +117,6 @@ class Listing:
         elif parse in (str, extracted.unescaped) and self._spec.number_labels:
             numbers = self._number_classes(sorted({parse(row.cells["label"]).strip() for row in self.rows}))
             self.parsers["label"] = lambda cell: numbers[parse(cell).strip()]
-        else:
-            self._number_classes([])
 
     def _follow(self, schema: extracted.Schema) -> None:
         """Give the columns of a table that `extract` wrote their fields' names and kinds."""
@@ -155,11 +154,6 @@ class Listing:
         new = [name for name in names if name not in taken]
         self.classes = known + new or None
         return {name: number for number, name in enumerate(known + new)}
-
-    def _below_root(self, path: str) -> str:
-        if path.startswith("/"):
-            return path
-        return f"{self.root}/{path}"
 
 
 def _renumbered(label: Any, numbers: Mapping[int, int]) -> Any:

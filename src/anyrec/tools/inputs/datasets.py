@@ -17,7 +17,6 @@ from anyrec.opening import open_source
 from anyrec.schema import Absent, Array, Key, Options, Picture
 from anyrec.sources.base import Source, fingerprint
 from anyrec.sources.declared import carried_features
-from anyrec.sources.facts import WITHOUT_FILES
 from anyrec.sources.scan import each_or_error
 from anyrec.sources.views import Selected
 from anyrec.storage.file import File
@@ -170,7 +169,7 @@ class Input:
         # A sample without its main image is damaged, but a further image may be optional.
         for name in list(source.schema)[1:]:
             if name in gaps and source.schema[name].kind == "picture":
-                raise self.refusal(f"only some samples have the image {name!r}, which cannot be stored so", [name])
+                raise self.refusal(f"{source.info.name}: some samples lack the image {name!r}", [name])
         self._spec = spec
         self.classes = source.info.classes
         self.kinds = stored_kinds(source)
@@ -185,7 +184,6 @@ class Input:
 
     def refusal(self, problem: str, fields: Sequence[str]) -> UsageError:
         """Return the error for fields that sound samples differ in, so that skipping would lose those."""
-        problem = f"{self._source.info.name}: {problem}".removeprefix(f"{WITHOUT_FILES}: ")
         rest = [name for name in self._source.schema if name not in fields]
         if not rest or len(rest) == len(self._source.schema):
             return UsageError(problem)
@@ -230,7 +228,7 @@ class Input:
             if value is Absent.FIELD and name in self._source.schema and name not in self.kinds:
                 if not at:
                     raise DataError(f"it has no {name}")
-                raise self.refusal(f"only some samples have the field {name!r}", [name])
+                raise self.refusal(f"{self._source.location(index)} lacks the field {name!r}", [name])
             try:
                 if isinstance(value, Picture):
                     self._check_picture(value)

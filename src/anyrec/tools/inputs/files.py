@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,8 +38,8 @@ class FileInput(Input):
         self._files = files = _Files(open_files(spec), spec)
         super().__init__(files)
         self._pack = spec
+        self.classes = self.classes or list(spec.known_classes or ()) or None
         self.item_bytes = max(self.item_bytes, LEAST_ITEM_BYTES)
-        self.origins = ()  # no dataset is read
         self._must_fit = files.fields_beside()
         may_be_masks = spec.field is None and not files.is_extracted and files.main == "image" in files.schema
         if may_be_masks and all(map(self._is_palette, range(len(self)))):
@@ -108,7 +107,8 @@ class _Files(View):
         has_one_file = len(inner.schema) == 1 + bool(inner.info.classes)
         # Only then does a sample's location name all its files, so that a shard need not look at the others'.
         self._is_located = spec.source.is_dir() and has_one_file and not inner.info.hints.follows_table
-        self._companions = {name: _Companions(folder) for name, folder in spec.companions.items()}
+        self._companions = spec.companions
+        self._files_by_stem = lru_cache(maxsize=4096)(_files_by_stem)
         names = [self.main, *self._companions, *others]
         if len(set(names)) < len(names):
             raise UsageError(f"two fields have the same name among {names}; rename one, or change --field or --with")
@@ -122,9 +122,6 @@ class _Files(View):
         for name in schema.keys() & {"mask", *masks}:
             schema[name] = replace(schema[name], mask=schema[name].kind in ("picture", "array"))
         self.schema = {name: schema[name] for name in spec.fields or schema}
-        self.info = replace(
-            inner.info, find_classes=lambda: inner.info.classes or list(spec.known_classes or ()) or None
-        )
 
     def _companion_field(self, name: str) -> Field:
         """Each picture must have its mask, but it may lack its labels, as YOLO's backgrounds do."""
@@ -133,7 +130,7 @@ class _Files(View):
         first = next(filter(None, map(found, positions)), None)
         if first is None:
             raise DataError(
-                f"no file in {self._spec.companions[name]} goes with a sample such as {self.location(0)}; "
+                f"no file in {self._companions[name]} goes with a sample such as {self.location(0)}; "
                 "each needs the same relative path, but for its suffix"
             )
         if is_image(first[0]):
@@ -142,14 +139,18 @@ class _Files(View):
 
     def _companion(self, name: str, position: int) -> list[str]:
         """Return the files of a further folder that have a sample's path, or else its key, but for the suffix."""
-        files = self._companions[name]
         if self.listed:
             path = os.path.join(self.listed.root, self.listed_row(position).path)
-            return files.of(os.path.relpath(path, self.listed.root))
+            return self._namesakes(name, os.path.relpath(path, self.listed.root))
         path = self.location(position).removeprefix(f"{self._spec.source}/")
         key = str(self.key(position))
-        has_suffix = path.endswith(key) or is_image(key)
-        return files.of(path) or files.of(key if has_suffix else f"{key}.suffix")
+        if not (path.endswith(key) or is_image(key)):
+            key += ".suffix"  # it is a stem already, which may have dots
+        return self._namesakes(name, path) or self._namesakes(name, key)
+
+    def _namesakes(self, name: str, path: str) -> list[str]:
+        folder, stem = os.path.split(os.path.splitext(path)[0])
+        return self._files_by_stem(f"{self._companions[name]}/{folder}").get(stem, [])
 
     def listed_row(self, position: int) -> Row:
         assert self.listed
@@ -204,7 +205,7 @@ class _Files(View):
             return Absent.FIELD
         if len(paths) != 1:
             raise DataError(
-                f"{self.location(position)}: its {name} must be one file in {self._spec.companions[name]}, "
+                f"{self.location(position)}: its {name} must be one file in {self._companions[name]}, "
                 f"but is {sorted(paths) or 'missing'}"
             )
         if is_image(paths[0]):
@@ -212,23 +213,10 @@ class _Files(View):
         return read_file(paths[0])
 
 
-class _Companions:
-    """The files of another tree, by their path without its suffix."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._stems = lru_cache(maxsize=4096)(self._list)
-
-    def _list(self, folder: str) -> dict[str, list[str]]:
-        stems: dict[str, list[str]] = {}
-        if not os.path.isdir(self._root / folder):
-            return stems
-        for entry in visible_entries(self._root / folder):
+def _files_by_stem(folder: str) -> dict[str, list[str]]:
+    stems: dict[str, list[str]] = {}
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for entry in visible_entries(folder):
             if not entry.is_dir():
                 stems.setdefault(os.path.splitext(entry.name)[0], []).append(entry.path)
-        return stems
-
-    def of(self, relative: str) -> list[str]:
-        """Return the files that go with a file of the main tree."""
-        folder, stem = os.path.split(os.path.splitext(relative)[0])
-        return self._stems(folder).get(stem, [])
+    return stems
