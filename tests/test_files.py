@@ -111,6 +111,9 @@ def test_split_chooses_files(tmp_path, names):
             anyrec.open(source, split="test")
     assert ids(anyrec.open(root / names[0], split="train")) == [0]
     assert anyrec.verify(root, split="val").checked == 2
+    assert anyrec.convert(root, tmp_path / "a.rec", split="val").samples == 2
+    with pytest.raises(anyrec.UsageError, match=r"anyrec\.convert\(.*split='train'"):
+        anyrec.convert(root, tmp_path / "b.rec")
 
 
 def test_a_file_named_for_a_split_may_hold_others(tmp_path):
@@ -210,6 +213,14 @@ def test_options_decide_anew_whether_a_folder_is_a_tree(tmp_path, monkeypatch):
     for _ in range(2):
         assert len(anyrec.open(root, pattern="jpg/{key}.png")) == 3
         assert ids(anyrec.open(root)) == [0]
+
+
+def test_pictures_beside_a_few_mat_files_are_offered(tmp_path):
+    for number in range(9):
+        put(tmp_path / "jpg" / f"{number}.png", picture_file(number))
+    for name in ("imagelabels.mat", "setid.mat"):
+        scipy.io.savemat(tmp_path / name, {"labels": np.ones((2, 9))})
+    assert advised(tmp_path)[0].schema["image"].kind == "picture"
 
 
 def test_files_that_are_samples_have_keys_and_classes(tmp_path):

@@ -227,7 +227,9 @@ def _open(
     try:
         parts, options = _open_chosen(found, is_named, options, dialect)
     except ChoiceError as error:
-        _offer_whole_files(error, found, options)
+        if not isinstance(error, SplitsError):
+            _offer_whole_files(error, found, options)
+            error.choices = [*(choice for own in found for choice in own.offers), *error.choices]
         raise
     _refuse_unused_axis(parts, options)
     classes = _shared_classes(parts, found, options, dialect)
@@ -246,9 +248,9 @@ def _open(
     return opened
 
 
-def files_of(locations: Sequence[Location], options: Options) -> list[File]:
-    """Return the data files that `open` reads with these options."""
-    found, _ = in_split([find_files(location, options) for location in locations], options.split, naming())
+def files_of(location: Location, options: Options) -> list[File]:
+    """Return the data files that `open` reads at a location."""
+    found, _ = in_split([find_files(location, options)], options.split, naming())
     return shards.without_empty([file for own in found for file in own.files])
 
 
@@ -268,7 +270,10 @@ def _open_chosen(
 def _offer_whole_files(error: ChoiceError, found: Sequence[Found], options: Options) -> None:
     """Each of several files of arrays may be one sample."""
     files = shards.without_empty([file for own in found for file in own.files])
-    if len(files) < 2 or options.sample_axis is not None or isinstance(error, SplitsError):
+    if len(files) < 2 or options.sample_axis is not None:
+        return
+    is_flat = len({os.path.dirname(file.name) for file in files}) == 1
+    if is_flat and any(error is own.doubt for own in found):  # nothing is amiss but their names
         return
     has_axes = not naming().archive_kind(files[0].name) and format_of(files[0]).has_axes
     if has_axes and {"sample_axis": "file"} not in error.choices:

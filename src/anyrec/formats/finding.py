@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from anyrec.errors import FormatError, NotFoundError, StorageError
 from anyrec.layouts import files
-from anyrec.layouts.decide import AmbiguousError
+from anyrec.layouts.decide import AmbiguousError, Choice
 from anyrec.layouts.files import Shelf
 from anyrec.layouts.names import ALL_SPLITS, is_image, is_litter, is_plain_file
 from anyrec.layouts.shard_names import gap_in
@@ -39,6 +39,7 @@ class Found(NamedTuple):
     is_split: bool = False  # whether `split=` chose them among others
     training: Sequence[str] = ()  # the locations of the training split beside them
     beside: Sequence[str] = ()
+    offers: Sequence[Choice] = ()  # other readings, for a refusal of these files
 
 
 class Finder:
@@ -69,9 +70,8 @@ class Finder:
         if not matches:
             raise NotFoundError(f"no data file matches {url_name(location)}; check the pattern")
         if all(map(is_image, matches)):
-            folder = {"source": top.rstrip("/") or "."}
             problem = f"{url_name(location)} matches pictures, which are opened by their folder"
-            raise AmbiguousError(problem, [folder, folder | {"pattern": "{key}"}])
+            raise AmbiguousError(problem, [{"source": top.rstrip("/") or "."}])
         found = _together(list(map(self._at, matches)))
         names = [match.removeprefix(top) for match in matches]
         gap = gap_in(names, lambda name: fnmatchcase(top + name, location.replace("**/", "*")))
@@ -118,11 +118,13 @@ class Finder:
         distinct = self._lister.distinct(by_name)
         kept = [by_name[file] for file in distinct]
         found = Found(distinct, shelf.folder, is_split=is_split, beside=self._beside(shelf, data))
+        found = found._replace(offers=files.as_tree(shelf, data))
         if is_split and chosen != splits.get("train"):
             found = found._replace(training=[self._lister.location(folder, name) for name in splits.get("train", ())])
         doubt = not configs and files.doubt_about(splits, kept)
         if doubt:
-            found = found._replace(doubt=shelf.refusal(doubt, kept, offers_parts=split != ALL_SPLITS))
+            offers_parts = split != ALL_SPLITS and not gap_in(kept)
+            found = found._replace(doubt=shelf.refusal(doubt, kept, offers_parts=offers_parts))
         return found
 
     def _card(self, folder: str, shelf: Shelf) -> object:

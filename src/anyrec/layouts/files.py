@@ -9,10 +9,10 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from anyrec.errors import FormatError
-from anyrec.layouts.decide import AmbiguousError, Choice, listed, several_splits
+from anyrec.layouts.decide import AmbiguousError, Choice, Mixing, listed, several_splits
 from anyrec.layouts.names import ALL_SPLITS, is_image, is_only_a_split, splits_of
 from anyrec.layouts.shard_names import against_shards, shape_of
-from anyrec.layouts.splits import is_meant, no_such_split, training_first
+from anyrec.layouts.splits import is_meant, no_such_split, places_of, training_first
 from anyrec.layouts.stems import archive_folder, mains_of, stem_of, top_folder
 from anyrec.schema import Options
 from anyrec.storage.naming import Naming
@@ -106,10 +106,20 @@ def data_among(shelf: Shelf, data: list[str], naming: Naming, options: Options) 
         tables: list[Choice] = [{"table": name} for name in data[:MAX_OFFERED] if name.endswith(".parquet")]
         if options.pattern or options.table:
             return []
-        raise AmbiguousError(problem, [*tables, shelf.source(data), {"pattern": "{key}"}])
+        raise AmbiguousError(problem, [*tables, shelf.source(data), *as_tree(shelf, data)])
     if _are_folders(shelf, data, naming):
         return []
     return data
+
+
+def as_tree(shelf: Shelf, data: Sequence[str]) -> list[Choice]:
+    """Return the choice that reads the pictures and not the data files, if they are many."""
+    pictures = list(filter(is_image, shelf.names))
+    if len(pictures) <= max(FEW_IMAGES, len(data) - 1):
+        return []
+    if places_of(pictures, None):
+        return [Mixing(pattern="{key}")]
+    return [{"pattern": "{key}"}]
 
 
 def _go_with_pictures(data: Sequence[str], media: Sequence[str], options: Options) -> bool:

@@ -12,8 +12,7 @@ from anyrec.errors import DataError, UsageError
 from anyrec.formats.registry import container_of, format_of
 from anyrec.formats.variables import Variable, Variables
 from anyrec.keys import printable
-from anyrec.layouts.decide import ChoiceError
-from anyrec.opening import Tables, files_of, open_options
+from anyrec.opening import Tables, open_options
 from anyrec.schema import Options, SampleAxis
 from anyrec.sources.scan import bad_samples
 from anyrec.storage.file import File
@@ -153,18 +152,8 @@ def _bad_samples(results: Sequence[_ShardResult]) -> list[dict[str, Any]]:
     ]
 
 
-def _files_of(spec: OpenSpec) -> list[File]:
-    if spec.view is not None:
-        return [file for location in spec.locations for file in spec.files_at(location)]
-    try:
-        return files_of(spec.locations, spec.options)
-    except ChoiceError:
-        spec.source()  # which refuses too, and has tried its advice
-        raise
-
-
 def _verify_shard(spec: OpenSpec, shards: int, shard: int) -> _ShardResult:
-    files = _files_of(spec)
+    files = [file for location in spec.locations for file in spec.files_at(location)]
     own_files = files[shard::shards]
     findings = []
     for file in own_files:

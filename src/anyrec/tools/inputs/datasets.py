@@ -9,11 +9,10 @@ from typing import Any
 from anyrec.codecs.image_files import check_is_whole, jpeg_header
 from anyrec.codecs.images import file_of
 from anyrec.dataset import Dataset
-from anyrec.errors import DataError, UsageError, wrap_os_errors
-from anyrec.formats.registry import data_files
+from anyrec.errors import DataError, UsageError
 from anyrec.joining import concat
-from anyrec.layouts.decide import AmbiguousError
-from anyrec.opening import open_source
+from anyrec.layouts.decide import AmbiguousError, ChoiceError
+from anyrec.opening import files_of, open_source
 from anyrec.schema import Absent, Array, Key, Options, Picture
 from anyrec.sources.base import Source, fingerprint
 from anyrec.sources.declared import carried_features
@@ -68,8 +67,11 @@ class OpenSpec:
         """Return the data files that one of the locations stands for."""
         if self.view is not None:
             return [origin.data for origin in self.view.info.origins if origin.data.location == location][:1]
-        with wrap_os_errors(location):
-            return data_files(location, self.options.storage_options).files
+        try:
+            return files_of(location, self.options)
+        except ChoiceError:
+            self.stored_source()  # which refuses too, and has tried its advice
+            raise
 
     def options_of(self, file: File) -> Options:
         """Return the options with which one of the data files is opened."""
