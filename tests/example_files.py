@@ -19,6 +19,10 @@ def make_what_the_pages_name():
     for at, name in enumerate(files_in(shutil.copytree("pictures", Path("others")))):
         Path("others", name).write_bytes(picture_file(100 + at))
     cli("pack", "pictures", "train.lmdb")
+    for split, folder in (("train", "pictures"), ("val", "others")):
+        shutil.copytree(folder, Path("download", split))
+    shutil.make_archive("download", "zip", "download")
+    Path("download/captions.csv").write_text("path,text\ntrain/cat/0.jpg,a cat\n")
     cli("pack", "others", "test.rec")
     for name in ("hub.parquet", "examples.tfrecord"):
         shutil.copy(FIXTURES / "containers" / name, name)
