@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 PACKAGE = Path(anyrec.__file__).parent
 MODULES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
-TAKE_FIELD_NAMES = {"anyrec.Dataset.with_columns", "anyrec.Dataset.filter", "anyrec.zip"}
+TAKE_FIELD_NAMES = {"anyrec.Dataset.with_columns", "anyrec.Dataset.with_roles", "anyrec.Dataset.filter", "anyrec.zip"}
 
 
 def docstrings(node, name):

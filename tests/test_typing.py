@@ -54,6 +54,6 @@ from anyrec import *
 print(pydoc.plain(pydoc.render_doc(anyrec)))
 """
     manual = python(code)
-    for name in set(anyrec.__all__) - {"ops", "samplers"}:
+    for name in set(anyrec.__all__) - {"ops", "roles", "samplers"}:
         assert re.search(rf"(?m)^    (class )?{name}\(", manual), name
     assert anyrec.__version__ in manual

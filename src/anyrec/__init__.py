@@ -13,7 +13,7 @@ Example:
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from anyrec import ops, samplers
+from anyrec import ops, roles, samplers
 from anyrec.dataset import Dataset
 from anyrec.errors import (
     DataError,
@@ -93,6 +93,7 @@ __all__ = [
     "ops",
     "pack",
     "repair",
+    "roles",
     "samplers",
     "verify",
     "zip",

@@ -9,13 +9,14 @@ import numpy as np
 from anyrec import subsets
 from anyrec.errors import DataError, MissingKeyError, UsageError
 from anyrec.lazy import cached_property
+from anyrec.roles import Role, checked
 from anyrec.schema import Array, Column, Columns, Field, Key
 from anyrec.sources.base import Source
 from anyrec.sources.decoding import read_batch
 from anyrec.sources.mapped import Mapped
 from anyrec.sources.positions import Indices, KeyList, as_position, as_positions
 from anyrec.sources.scan import in_steps, window_size, windows
-from anyrec.sources.views import Selected, Tupled
+from anyrec.sources.views import Selected, Tupled, WithRoles
 from anyrec.sources.with_columns import WithColumns
 from anyrec.threads import SERIAL, Pool, keep_freed_buffers
 
@@ -277,6 +278,18 @@ class Dataset(_Base):
             0.3
         """
         return Dataset(WithColumns(self.source, columns))
+
+    def with_roles(self, **roles: Role) -> "Dataset":
+        """Return a view in which these fields have these roles.
+
+        Args:
+            **roles: For a field, "image", "mask", "instances", "label", "fixed", `roles.Boxes` or `roles.Points`.
+
+        Example:
+            >>> ds.with_roles(label="fixed").schema["label"].role
+            'fixed'
+        """
+        return Dataset(WithRoles(self.source, {name: checked(name, roles[name]) for name in self._known(list(roles))}))
 
     def as_tuple(self, *fields: str) -> "Dataset":
         """Return a view whose samples are tuples. A `Loader` then gives tuples too.

@@ -37,6 +37,7 @@ from anyrec.layouts.shard_names import shape_of
 from anyrec.layouts.splits import numbered_alike
 from anyrec.metadata.manifest import NATIVE_DIALECT, VERSION
 from anyrec.metadata.table import Metadata
+from anyrec.roles import Role, checked
 from anyrec.schema import MODES, Options, SampleAxis
 from anyrec.sources.base import Source
 from anyrec.sources.cached import cached
@@ -63,6 +64,7 @@ def open(
     fields: Sequence[str] | None = None,
     mode: str | None = None,
     masks: Sequence[str] = (),
+    roles: Mapping[str, Role] | None = None,
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
@@ -86,6 +88,7 @@ def open(
             The default depends on the dialect.
         masks: Image fields that hold class ids, as one named "mask" always does. They come as [H, W], and are
             resized by nearest neighbour.
+        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
         exif: Apply EXIF orientation. By default, only to what anyrec packed.
         sample_axis: The axis that counts the samples, for all arrays or by field. It is 0 by default for HDF5, and
             must be given for a MATLAB file that anyrec did not write. "file" makes each file one sample.
@@ -115,6 +118,7 @@ def open(
         fields=fields,
         mode=mode,
         masks=masks,
+        roles=roles,
         exif=exif,
         sample_axis=sample_axis,
         pattern=pattern,
@@ -133,6 +137,7 @@ def open_options(
     fields: Sequence[str] | None = None,
     mode: str | None = None,
     masks: Sequence[str] = (),
+    roles: Mapping[str, Role] | None = None,
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
@@ -158,6 +163,7 @@ def open_options(
         fields=_names(fields) or None,
         mode=mode,
         masks=_names(masks),
+        roles=tuple((name, checked(name, role)) for name, role in (roles or {}).items()),
         exif=exif,
         sample_axis=sample_axis,
         pattern=pattern,

@@ -3,12 +3,14 @@
 import enum
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from anyrec.roles import Role
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -86,10 +88,11 @@ class Field:
         kind: "picture" for an image, or "array", "number", "text", "bytes" or "object".
         dtype: The name of numpy's type for its values, or None where samples may differ.
         shape: The shape of one sample's value, or None where samples may differ.
-        mask: Whether its images hold class ids.
+        mask: Whether its images hold class ids, which is the role "mask".
         optional: Whether a join leaves it out unless every file has it.
         classes: The names of its labels, where the file declares them for this field.
         member_classes: The same for labels inside its dicts, by the member's dotted name, such as "category".
+        role: What it is to the ops, the viewer and the audit; see `anyrec.roles`. None where nothing says so.
 
     Example:
         >>> ds.schema["label"].kind, ds.schema["label"].dtype
@@ -103,6 +106,16 @@ class Field:
     optional: bool = False
     classes: tuple[str, ...] | None = field(default=None, repr=False)
     member_classes: Mapping[str, tuple[str, ...]] | None = field(default=None, repr=False, hash=False)
+    role: Role | None = None
+
+    def __post_init__(self) -> None:
+        if self.role is None and self.mask:
+            object.__setattr__(self, "role", "mask")
+        object.__setattr__(self, "mask", self.role == "mask")
+
+    def with_role(self, role: Role | None) -> "Field":
+        """Return the field with this `role` in place of its own."""
+        return replace(self, role=role, mask=False)
 
     def __str__(self) -> str:
         words: list[str] = ["mask" if self.mask else self.kind]
@@ -133,6 +146,7 @@ class Options:
         pattern: Which parts of the keys or paths name the sample and the field. None leaves it to the dialect.
         split: The split to read. A dialect that heeds it says so in its source's `info.split`.
         table: The lists whose rows are the samples, inside the dataset or beside it.
+        roles: The roles that the caller gives to fields.
         classes: Class names that keep their numbers, where labels come from names.
 
     Example:
@@ -155,6 +169,7 @@ class Options:
     split: str | None = None
     table: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
+    roles: tuple[tuple[str, Role], ...] = ()
 
     @property
     def chooses_samples(self) -> bool:

@@ -8,7 +8,8 @@ import re
 from collections.abc import Collection
 from functools import lru_cache
 
-from anyrec.schema import IMAGE_SUFFIXES
+from anyrec.roles import Boxes, Role
+from anyrec.schema import IMAGE_SUFFIXES, Field
 
 SPLITS = {
     "train": ("train", "training", "trn"),
@@ -39,6 +40,11 @@ TARGETS = (
     "hr",
     "hq",
 )
+
+# Fields with these names have a role, in any case, where their values can.
+IMAGE_FIELDS = ("image", "images", "img", "rgb", "lr", "lq", "hr", "hq", "depth", "heatmap")
+MASK_FIELDS = ("mask", "seg", "segmentation", "segmap", "trimap")
+LABEL_FIELDS = ("label", "labels", "class", "classes", "category", "fine_label", "coarse_label", "annotation")
 
 # With a number, as in demo_7 and layer_7, these name one sample or one field of all.
 SAMPLES = (
@@ -159,6 +165,24 @@ def is_input_name(name: str) -> bool:
     """Tell whether a name is that of a field which the others label."""
     found = _FIELD_NAME.fullmatch(_without_split(name))
     return bool(found and found[1])
+
+
+def role_by_name(name: str, field: Field) -> Role | None:
+    """Return the role of a field that nobody has given one. A label of two axes is a mask."""
+    name = name.lower()
+    is_array = field.kind == "array"
+    is_whole = field.dtype is not None and field.dtype.startswith(("int", "uint", "bool"))
+    if name in MASK_FIELDS and (is_array or field.kind == "picture"):
+        return "mask"
+    if field.kind == "picture" or (is_array and name in IMAGE_FIELDS):
+        return "image"
+    if name == "boxes" and field.kind in ("array", "object"):
+        return Boxes("xyxy", relative=None)
+    if name in LABEL_FIELDS and is_array and is_whole and len(field.shape or ()) == 2:
+        return "mask"
+    if field.classes or (name in LABEL_FIELDS and field.kind in ("number", "array")):
+        return "label"
+    return None
 
 
 def is_mask_name(name: str) -> bool:

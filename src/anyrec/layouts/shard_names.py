@@ -68,8 +68,8 @@ def _may_count(counter: _Counter) -> bool:
 
 
 def _is_a_run(counter: _Counter) -> bool:
-    """Tell whether the numbers count from the start, or leave room for counting as `00100` does."""
-    return counter.numbers[0] <= 1 or counter.width > len(str(counter.numbers[-1]))
+    """Tell whether numbers count from the start, or leave room for counting as `00100` does. `n01440764` is an id."""
+    return counter.numbers[0] <= 1 or (counter.width > len(str(counter.numbers[-1])) and counter.numbers[-1] < 10**6)
 
 
 def gap_in(names: Sequence[str], is_wanted: Callable[[str], bool] = bool) -> str:

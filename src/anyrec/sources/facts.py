@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from anyrec.imaging.user_functions import UserFunction
 from anyrec.metadata.manifest import Manifest
+from anyrec.roles import Role
 from anyrec.schema import DecodeOptions
 from anyrec.storage.file import File
 
@@ -34,6 +35,7 @@ class DialectHints:
 
     decoding: Mapping[str, DecodeOptions] = field(default_factory=dict)  # for fields with a default of their own
     masks: Sequence[str] = ()  # the fields that are known to hold class ids
+    roles: Mapping[str, Role] = field(default_factory=dict)  # for fields whose schema does not say
     group: str | None = None  # the struct whose members are the fields
     sidecars: Sequence[File] = ()  # further files that the samples depend on
     find_version: Callable[[], str] | None = None  # of the many files that they lie in, which takes a while

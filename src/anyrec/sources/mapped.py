@@ -8,6 +8,7 @@ import numpy as np
 
 from anyrec.errors import DataError
 from anyrec.imaging.user_functions import UserFunction
+from anyrec.layouts.names import role_by_name
 from anyrec.lazy import cached_property
 from anyrec.schema import Array, Columns, Field, columns_of, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source, View
@@ -104,8 +105,8 @@ class Mapped(View):
         schema = {}
         for name, value in _as_dict(self._first.result).items():
             field = field_of([value])
-            is_mask = name == "mask" or self._is_from_mask(name, value)
-            schema[name] = Field(field.kind, field.dtype, mask=is_mask)
+            role = self.inner.schema.get(name, field).role or role_by_name(name, field)
+            schema[name] = Field(field.kind, field.dtype, role="mask" if self._is_from_mask(name, value) else role)
         return schema
 
     def _is_from_mask(self, name: str, value: Any) -> bool:

@@ -9,7 +9,9 @@ import numpy as np
 
 from anyrec.codecs.images import file_of
 from anyrec.errors import UsageError
+from anyrec.layouts.names import role_by_name
 from anyrec.lazy import cached_property
+from anyrec.roles import Role
 from anyrec.schema import Array, Column, Columns, DecodeOptions, Field, Options, Picture, Tile
 from anyrec.sources.base import Fields, Source, View
 from anyrec.sources.facts import Origin, ReadCost
@@ -34,7 +36,11 @@ class WithOptions(View):
         self._options = options
         self._hints = inner.info.hints
         names = _chosen(inner, origin, options.fields or (), "fields") or list(inner.schema)
-        self._masks = {"mask", *self._hints.masks, *_chosen(inner, origin, options.masks, "masks")}
+        self._roles: dict[str, Role] = {**dict.fromkeys(self._hints.masks, "mask"), **self._hints.roles}
+        self._roles |= dict.fromkeys(_chosen(inner, origin, options.masks, "masks"), "mask")
+        self._roles |= {
+            name: role for given, role in options.roles for name in _chosen(inner, origin, (given,), "roles")
+        }
         self.has_chosen_fields = bool(options.fields)
         self.schema = {name: self._field(name, inner.schema.get(name, Field("object"))) for name in names}
         self._decoding = {name: self._decode_options(name) for name in names}
@@ -45,15 +51,20 @@ class WithOptions(View):
     def _field(self, name: str, field: Field) -> Field:
         if field.kind == "picture" and self._options.mode == "encoded":
             return Field("bytes")
-        is_mask = name in self._masks and field.kind in ("picture", "array")
         is_required = self._options.fields and not self._options.as_stored  # a copy must know of the gaps
-        return replace(field, mask=is_mask, optional=field.optional and not is_required)
+        return replace(field, optional=field.optional and not is_required).with_role(self._role(name, field))
+
+    def _role(self, name: str, field: Field) -> Role | None:
+        role = self._roles.get(name) or field.role or role_by_name(name, field)
+        if role == "mask" and field.kind not in ("picture", "array"):
+            return None
+        return role
 
     def _decode_options(self, name: str) -> DecodeOptions:
         decoding = self._hints.decoding.get(name, DecodeOptions())._replace(to_8_bit=bool(self._options.mode))
         if self._options.exif is not None:
             decoding = decoding._replace(exif=self._options.exif)
-        if name in self._masks:
+        if self._role(name, Field("picture", role=self.inner.schema.get(name, Field("picture")).role)) == "mask":
             return decoding._replace(mode="mask")
         return decoding._replace(mode=self._options.mode or decoding.mode)
 

@@ -1,6 +1,6 @@
 """Defines the lazy views of one source."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ import xxhash
 from anyrec.errors import DataError
 from anyrec.keys import Lookup
 from anyrec.lazy import cached_property
+from anyrec.roles import Role
 from anyrec.schema import Array, Column, Columns, Field, Key, Picture
 from anyrec.sources.base import Fields, Source, View, blocks_of
 from anyrec.sources.cached import undecoded
@@ -98,16 +99,17 @@ class Tupled(View):
         return self.inner.cost.of_fields(self.schema)
 
 
-class AsMasks(View):
-    """A source with further fields read as masks, as if `open` had been given them in `masks=`."""
+class WithRoles(View):
+    """A source whose fields have other roles, as if `open` had been given them in `roles=`."""
 
-    def __init__(self, inner: Source, fields: Sequence[str]) -> None:
+    def __init__(self, inner: Source, roles: Mapping[str, Role]) -> None:
         super().__init__(inner)
-        self._fields = fields
-        self.schema = inner.schema | {name: replace(inner.schema[name], mask=True) for name in fields}
+        self._roles = roles
+        self._fields = [name for name, role in roles.items() if role == "mask"]
+        self.schema = inner.schema | {name: inner.schema[name].with_role(role) for name, role in roles.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return AsMasks, (self.inner, self._fields)
+        return WithRoles, (self.inner, self._roles)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         with undecoded():  # the cache holds a palette's colours, and a mask needs its indices
@@ -137,4 +139,4 @@ def with_masks(source: Source, names: Collection[str]) -> Source:
     ]
     if not fields:
         return source
-    return AsMasks(source, fields)
+    return WithRoles(source, dict.fromkeys(fields, "mask"))

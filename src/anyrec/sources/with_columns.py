@@ -9,7 +9,8 @@ import numpy as np
 
 from anyrec.errors import UsageError
 from anyrec.imaging.stacking import stack
-from anyrec.schema import Array, Column, Columns, Field, evenly_spaced, field_of
+from anyrec.layouts.names import role_by_name
+from anyrec.schema import Array, Column, Columns, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source, View
 from anyrec.sources.columns import picked
 from anyrec.threads import Pool
@@ -27,11 +28,10 @@ class WithColumns(View):
         self._columns = {name: _own_column(name, values, len(inner)) for name, values in columns.items()}
         self.schema = dict(inner.schema)
         for name, column in self._columns.items():
-            is_mask = name == "mask" or inner.schema.get(name, Field("object")).mask
             field = field_of([column[at] for at in evenly_spaced(len(column), PROBES)])
             if not isinstance(column, np.ndarray):
                 field = replace(field, shape=None)
-            self.schema[name] = replace(field, mask=is_mask and field.kind == "array")
+            self.schema[name] = field.with_role(inner.schema.get(name, field).role or role_by_name(name, field))
         self.info = replace(inner.info, manifest=None)
         if "label" in columns:
             self.info = replace(self.info, find_classes=lambda: None)

@@ -1,0 +1,73 @@
+"""What a field is to geometry and to class names.
+
+A role is "image", "mask", "instances" (masks of [N, H, W]), "label", "fixed" (no op concerns it), `Boxes` or `Points`.
+`open` takes them as `roles=`, and `Dataset.with_roles` as keywords.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
+from anyrec.errors import UsageError
+
+__all__ = ["Boxes", "Points"]
+
+BoxFormat: TypeAlias = Literal["xyxy", "xywh", "cxcywh"]
+Plain: TypeAlias = Literal["image", "mask", "instances", "label", "fixed"]
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """Rows of four numbers, which follow their image and keep their format.
+
+    Args:
+        format: "xyxy" for two corners, "xywh" for a corner and the size, or "cxcywh" for the centre and the size.
+        relative: Whether they are shares of the image, from 0 to 1, and not pixels. With None, they are shares if
+            they are floats of at most 2 in some samples from all over the dataset.
+
+    Example:
+        >>> anyrec.open("voc.lmdb", roles={"boxes": anyrec.roles.Boxes("xywh")}).schema["boxes"].role
+        Boxes(format='xywh', relative=False)
+    """
+
+    format: BoxFormat = "xyxy"
+    relative: bool | None = False
+
+    def __post_init__(self) -> None:
+        if self.format not in get_args(BoxFormat):
+            raise UsageError(f"the format of boxes is one of {get_args(BoxFormat)}, not {self.format!r}")
+
+
+@dataclass(frozen=True)
+class Points:
+    """Rows of x, y and perhaps a visibility, as [K, 2 or 3], or [N, K, 2 or 3] for each of N boxes.
+
+    Args:
+        flip_pairs: The points that change places in a mirror, such as the left and the right eye.
+        relative: Whether they are shares of the image, from 0 to 1, and not pixels.
+
+    Example:
+        >>> anyrec.roles.Points(flip_pairs=[(1, 2)]).flip_pairs
+        ((1, 2),)
+    """
+
+    flip_pairs: Sequence[tuple[int, int]] = ()
+    relative: bool = False
+
+    def __post_init__(self) -> None:
+        pairs = tuple((int(left), int(right)) for left, right in self.flip_pairs)
+        if len({point for pair in pairs for point in pair if point >= 0}) < 2 * len(pairs):
+            raise UsageError(f"flip_pairs names each point once, by its place from 0, unlike {self.flip_pairs!r}")
+        object.__setattr__(self, "flip_pairs", pairs)
+
+
+Role: TypeAlias = Plain | Boxes | Points
+
+
+def checked(name: str, role: Any) -> Role:
+    """Return the role that a caller gave for a field."""
+    if not isinstance(role, Boxes | Points) and not (isinstance(role, str) and role in get_args(Plain)):
+        raise UsageError(
+            f"the role of {name!r} is one of {get_args(Plain)}, anyrec.roles.Boxes() or Points(), not {role!r}"
+        )
+    return role  # type: ignore[return-value]
