@@ -107,3 +107,12 @@ def test_a_tensor_column(tmp_path, axes):
     assert ds.schema["x"].shape == wanted.shape[1:]
     assert_same(ds[1]["x"], wanted[1])
     assert_same(ds.read([0, 1])["x"], wanted)
+
+
+def test_a_join_keeps_only_class_names_that_fit_all_parts(tmp_path):
+    def opened(names):
+        return anyrec.open(hub_file(tmp_path / f"a{names}.parquet", {"o": [{"kind": 0}]}, o={"kind": labels(names)}))
+
+    assert anyrec.concat([opened("xy"), opened("")]).schema["o"].member_classes is None
+    with pytest.raises(anyrec.DataError, match="classes differently: 'o'"):
+        anyrec.concat([opened("xy"), opened("yx")])

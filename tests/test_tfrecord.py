@@ -225,3 +225,14 @@ def test_what_tfds_declares(tmp_path, spelled):
     (tmp_path / "features.json").write_text(json.dumps(spelled("FeaturesDict", features)))
     with pytest.raises(anyrec.FormatError, match="'label' has no one type"):
         anyrec.open(path)
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_all_shards_read_a_feature_alike(tmp_path, cache):
+    first = write_tfrecord(tmp_path / "a-00000-of-00002", [example(ids=[1], area=[], name=[b"ab"])])
+    last = write_tfrecord(tmp_path / "a-00001-of-00002", [example(ids=[1, 2], area=[0.5], name=[b"\xff"])])
+    assert anyrec.open(first, cache=cache)[0]["ids"] == 1
+    for source in (tmp_path / "a-*", [first, last]):
+        assert_same(
+            anyrec.open(source, cache=cache)[0], {"area": np.zeros(0, "f4"), "ids": np.array([1]), "name": b"ab"}
+        )

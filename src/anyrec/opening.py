@@ -1,5 +1,6 @@
 """Opens files as a dataset or as variables."""
 
+import functools
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -313,21 +314,29 @@ def _open_parts(found: Sequence[Found], options: Options, dialect: str | Dialect
         options = replace(options, table=())
     filled = set(shards.without_empty(files))
 
-    def opened(file: File) -> WithOptions:
+    @functools.cache
+    def container(file: File) -> Container:
         if options.as_stored:  # for a copy, which may take one pass more
             file = uncompressed(file)
-        return open_container(container_of(file, index), options, dialect)
+        return container_of(file, index)
+
+    def opened(file: File) -> WithOptions:
+        return open_container(container(file), options, dialect)
 
     parts: list[WithOptions] = []
     listings = []
     for own in found:
         rest = [file for file in own.files if file in filled]
-        listed = list(map(opened, rest[:1]))
-        if own.doubt and options.sample_axis != "file" and not shards.joins_any_files(listed):
-            linked = {file.name for part in listed for file in part.origin.files}
-            if not linked.issuperset(file.name for file in rest):
+        if own.doubt and options.sample_axis != "file":
+            first = list(map(opened, rest[:1]))
+            linked = {file.name for part in first for file in part.origin.files}
+            if not shards.joins_any_files(first) and not linked.issuperset(file.name for file in rest):
                 raise own.doubt
-        listed += map(opened, rest[1:])
+    containers = [container(file) for file in files if file in filled]
+    for name in {held.format for held in containers}:
+        formats()[name].agree([held for held in containers if held.format == name])
+    for own in found:
+        listed = [opened(file) for file in own.files if file in filled]
         if own.pattern:
             listed = _without_linked(listed)
             listings.append(shards.Listing(own.pattern, listed, [file for file in own.files if file not in filled]))

@@ -213,9 +213,25 @@ def _common_schema(parts: Sequence[Source], are_shards: bool) -> dict[str, Field
                     f"but {other.shape} in {_name(part)}. "
                     "Count sample_axis from the front, as MATLAB drops a last axis of length 1"
                 )
+            if _named_labels(field) != _named_labels(other):
+                _check_numbered_alike(name, field, other, part)
+                field = replace(field, classes=None, member_classes=None)
             is_optional = field.optional or other.optional or name not in shared
             schema[name] = replace(_common_field(field, other), optional=is_optional)
     return schema
+
+
+def _named_labels(field: Field) -> dict[str, Sequence[str]]:
+    return {"": field.classes or (), **(field.member_classes or {})}
+
+
+def _check_numbered_alike(name: str, field: Field, other: Field, part: Source) -> None:
+    theirs = _named_labels(other)
+    if not all(classes_agree(names, theirs.get(member, ())) for member, names in _named_labels(field).items()):
+        raise DataError(
+            f"the datasets number their classes differently: {name!r} has other names in {_name(part)} than in "
+            "those before it. Open them apart, or leave it out with fields=[...]"
+        )
 
 
 def _common_field(one: Field, other: Field) -> Field:
