@@ -45,7 +45,7 @@ def test_a_folder_that_mixes_splits_suggests_one(tmp_path):
 
 def test_joins_refuse_other_class_numbers_and_other_fields(tmp_path, tree):
     cli("pack", tree, tmp_path / "a.rec")
-    cli("pack", write_tree(tmp_path / "other", ["dog"]), tmp_path / "b.rec", "--own-classes")
+    cli("pack", write_tree(tmp_path / "other", ["dog", "eel"]), tmp_path / "b.rec", "--own-classes")
     with pytest.raises(anyrec.DataError, match="0 is 'cat'.*'dog'"):
         anyrec.open([tmp_path / "a.rec", tmp_path / "b.rec"])
     with pytest.raises(anyrec.DataError, match="fields"):

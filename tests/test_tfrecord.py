@@ -108,7 +108,10 @@ def test_a_feature_that_one_record_has_is_optional(tmp_path):
     records = [example(id=[1])] * 500
     records[251] = example(id=[1], scan=[picture_file(1)])
     ds = anyrec.open(write_tfrecord(tmp_path / "a.tfrecord", records))
-    assert (ds.schema["scan"], ds.schema["id"].optional) == (anyrec.Field("picture", optional=True), False)
+    assert (ds.schema["scan"], ds.schema["id"].optional) == (
+        anyrec.Field("picture", optional=True, role="image"),
+        False,
+    )
     assert_same([ds[0], ds[251]], [{"id": 1}, {"id": 1, "scan": pixels(1)}])
 
 

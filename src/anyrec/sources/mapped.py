@@ -105,7 +105,9 @@ class Mapped(View):
         schema = {}
         for name, value in _as_dict(self._first.result).items():
             field = field_of([value])
-            role = self.inner.schema.get(name, field).role or role_by_name(name, field)
+            role = self.inner.schema.get(name, field).role
+            if role in (None, "mask"):
+                role = role_by_name(name, field)
             schema[name] = Field(field.kind, field.dtype, role="mask" if self._is_from_mask(name, value) else role)
         return schema
 

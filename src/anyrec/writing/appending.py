@@ -48,6 +48,9 @@ def joined_info(old: Source, path: Path, new: DatasetInfo) -> DatasetInfo:
         raise DataError(f"{path} numbers its classes differently: {old_classes[:10]}, not {new_classes[:10]}")
     if new_classes and not old_classes and "label" in old.schema:
         raise DataError(f"{path} has labels without class names, to which the new names would be applied")
+    for name in (new.features.keys() & old.info.features.keys()) - {"label"}:
+        if new.features[name] != old.info.features[name]:
+            raise DataError(f"{path} declares {name!r} differently, as with other class names; convert both anew")
     old_masks = tuple(name for name, field in old.schema.items() if field.mask)
     return replace(
         new,
