@@ -218,7 +218,7 @@ _FIELD_WORDS = frozenset(
     sharp size sketch source spec src sr target text tgt thermal token trimap txt value wav x y
     """.split()  # noqa: SIM905
 )
-_PICTURES = re.compile(r"(?:image|img|photo|frame)s?$|^rgb$|^leftImg8bit$", re.IGNORECASE)
+_PICTURES = re.compile(r"(?:image|img|photo|frame)s?(?:_\d+)?$|^rgb$|^leftImg8bit$", re.IGNORECASE)
 _ANNOTATIONS = re.compile(r"mask|label|annotation|^segs?$|segmentation|trimap|^gt|ground[-_ ]?truth", re.IGNORECASE)
 _NO_CLASS = re.compile(
     r"(?:.*[-_ ])?(?:masks|labels|annotations?|segmentations?|trimaps|gts?|ground[-_ ]?truths?|[hl][rq]|images|imgs)"
