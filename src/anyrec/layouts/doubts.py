@@ -100,7 +100,8 @@ def against_lone_files(found: Sequence[Pairing]) -> str:
         is_ending = "{key}{field" in pairs.pattern.text
         if not is_ending and not all(_WORD.search(name.rpartition("/")[2]) for name in names):
             continue
-        have_field_names = all(map(sounds_like_a_field, names))
+        originals = [name for name in names if name.rpartition("_")[0] not in names]  # no `blur_gamma` beside `blur`
+        have_field_names = all(map(sounds_like_a_field, originals if len(originals) > 1 else names))
         if have_field_names or (is_ending and "" in names) or _differ_in_format(pairs.examples):
             return f"{listed(filter(None, names))} in its names may stand for the fields of one sample, or not"
     return ""
@@ -122,7 +123,8 @@ def class_patterns(paths: Sequence[str]) -> list[str]:
     with_labels = ["{label}/{key}"]
     inner = {name for folder, own in folders.items() if folder and len(own) > 1 for name in own}
     if inner or max(map(len, names)) == 1:
-        with_labels.insert(0, "{label:long}/{key}")
+        # Of two levels of ids, such as a speaker's and a recording's, the outer one is the likelier class.
+        with_labels.insert(all(map(str.isdigit, names | inner)), "{label:long}/{key}")
     sizes = Counter(path.partition("/")[0] for path in paths if "/" in path)
     apart = [f"{as_literal(name)}/{{key}}" for name, _ in sizes.most_common(2)]
     inputs = [f"{{key}}/{name}/*" for name in sorted(inner) if is_input_name(name)]

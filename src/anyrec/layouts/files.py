@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from anyrec.errors import FormatError
 from anyrec.layouts.decide import AmbiguousError, Choice, Mixing, listed, several_splits
+from anyrec.layouts.doubts import against_one_split
 from anyrec.layouts.names import ALL_SPLITS, is_image, is_only_a_split, splits_of
 from anyrec.layouts.shard_names import against_shards, shape_of
 from anyrec.layouts.splits import is_meant, no_such_split, places_of, training_first
@@ -94,7 +95,7 @@ def data_among(shelf: Shelf, data: list[str], naming: Naming, options: Options) 
         class_folders = set(map(posixpath.dirname, media)) - {""}
         if len(media) > FEW_IMAGES or not class_folders.isdisjoint(map(posixpath.dirname, data)):
             return []
-    elif options.sample_axis is None and _go_with_pictures(packed or unzipped, media, options):
+    elif options.sample_axis is None and _go_with_pictures(packed or unzipped, media, shelf.names, options):
         return []
     if packed:
         return packed
@@ -122,12 +123,15 @@ def as_tree(shelf: Shelf, data: Sequence[str]) -> list[Choice]:
     return [{"pattern": "{key}"}]
 
 
-def _go_with_pictures(data: Sequence[str], media: Sequence[str], options: Options) -> bool:
+def _go_with_pictures(data: Sequence[str], media: Sequence[str], names: Sequence[str], options: Options) -> bool:
     """Tell whether the files are only companions of the pictures, or are passed over at the caller's word."""
     if len(media) < max(2, len(data)) or not all(name.lower().endswith(_COMPANION) for name in data):
         return False
     if options.table or options.pattern:
         return True
+    are_aside = len(media) > FEW_IMAGES and all("/" in name and "train" not in splits_of(name) for name in data)
+    if are_aside and (places_of(media, None) or against_one_split(matching(names, "**/*.txt"))):
+        return True  # a tree with several splits is refused, so nothing opens unasked
     stems = {posixpath.basename(stem_of(name)) for name in media}
     return all(posixpath.basename(stem_of(name)) in stems and is_image(media[0]) for name in data)
 

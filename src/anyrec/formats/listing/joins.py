@@ -69,6 +69,12 @@ class Rows:
             raise no_such_split(self._sheet.content.name, str(split), splits)
         self.keep([row for row, cell in enumerate(cells) if cell in meant])
 
+    def all_files(self) -> list[int]:
+        """Return the files that the rows may mean. Each row must have one."""
+        for row, found in enumerate(self.found):
+            self.only(row, found[:1], str)
+        return sorted({file for found in self.found for file in found})
+
     def only(self, row: int, found: Iterable[int], name_of: Callable[[int], str], cell: object = None) -> int:
         """Return the one sample or file that a row names."""
         distinct = sorted(set(found))

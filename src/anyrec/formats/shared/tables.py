@@ -116,6 +116,18 @@ def by_files(members: Members, tables: Sequence[Content], options: Options, open
     return source
 
 
+def without_files(members: Members, tables: Sequence[Content], options: Options, tree: Source) -> Source:
+    """Return the samples of a tree that none of the held-out tables names."""
+    assert isinstance(tree, RecordsBase)
+    names = names_in(members, dict(enumerate(members.paths())))
+    held_out = [file for table in tables for file in Rows([table], names).all_files()]
+    is_held_out = np.isin([own for own in tree.rows_by_field().values() if own is not None], held_out).any(axis=0)
+    source = Selected(tree, np.flatnonzero(~is_held_out))
+    digest = source.digest() + (tree.info.hints.digest or members.file.digest())
+    source.info = replace(tree.info, hints=replace(tree.info.hints, digest=digest), split=options.split)
+    return source
+
+
 def _digest(tables: Sequence[Content], options: Options) -> str:
     parts = [(table.name.rpartition("/")[2], table.folder, xxhash.xxh3_128_hexdigest(table.data)) for table in tables]
     return xxhash.xxh3_128_hexdigest(ascii((parts, options.split)).encode())
@@ -125,9 +137,7 @@ def _rows_in_split(members: Members, paths: Mapping[int, str], tables: Sequence[
     """Return the rows of the split, by their column or by their files' folders."""
     rows = Rows(tables, names_in(members, _in_reach(members, paths, tables[0])))
     rows.keep_split(split)
-    for row, found in enumerate(rows.found):
-        rows.only(row, found[:1], str)
-    files = sorted({file for found in rows.found for file in found})
+    files = rows.all_files()
     places = places_of([paths[file] for file in files], split)
     splits = {file: place.name for file, place in zip(files, places or (), strict=False) if place}
     has_twins = any(len(set(map(splits.get, found))) > 1 for found in rows.found)

@@ -54,6 +54,13 @@ class TreeLists:
             raise AmbiguousError(problem, [{"table": path} for path in meant])
         return list(map(self._read, meant[:1]))
 
+    def held_out(self) -> list[Content]:
+        """Return the lists if nothing else names a split and all are held out, which leaves the rest for training."""
+        about_splits = [*self._lists, *filter(names.split_of, self._survey["tables"])]
+        if self._survey["has_splits"] or not all(_is_held_out(_name(path)) for path in about_splits):
+            return []
+        return list(map(self._read, self._lists))
+
     def leave_doubt(self) -> bool:
         """Tell whether files list the samples, and no option says what they are."""
         return (not self._options.chooses_samples or self._is_split_open()) and bool(self._lists)
@@ -70,14 +77,21 @@ class TreeLists:
         except SplitsError as error:
             both = [*(choice for choice in choices if _split_in(choice)), *error.choices]
             order = [*training_first(set(map(_split_in, both)) - {None}), None]
-            both.sort(key=lambda choice: order.index(_split_in(choice)))
+            both.sort(key=lambda choice: (order.index(_split_in(choice)), self._repeats_a_folder(choice)))
             return SplitsError(error.problem, [*both, *choices])
         except ChoiceError as error:
             plain = error.choices[:2]
+        if self.held_out() and self._survey["has_marked_folder"]:  # which all splits must leave out alike
+            choices[:0] = [{**own, "pattern": as_literal(self._survey["top"]) + "{label:w}/{key}"} for own in choices]
         if len(set(map(_split_in, choices)) - {None}) > 1:
             plain = list(map(Mixing, plain))
         problem = f"{self._members.file.name} has files that list its samples ({listed(self._lists)})"
         return AmbiguousError(problem, [*choices, *plain])
+
+    def _repeats_a_folder(self, choice: Choice) -> bool:
+        """Tell a table such as `train_masks.csv`, whose folder `train_masks` has the same as pictures."""
+        folder = stem_of(str(choice.get("table"))) + "/"
+        return folder.endswith("masks/") and folder in map(_folder, self._members.paths())
 
     def _choices(self) -> list[Choice]:
         """Return the calls that use the lists, training first."""
@@ -89,10 +103,10 @@ class TreeLists:
                 joined = [[own, path] for own in found if own != path] or [path]
                 training = [{"table": tables, "split": "train"} for tables in joined[:MAX_OFFERED]]
                 return [*training, {"table": joined[0], "split": "test"}]
-        held_out = [path for path in found if names.split_of(path) not in (None, *names.TRAINING)]
+        held_out = list(filter(_is_held_out, found))
         offered = [path for path in found if path not in held_out][:MAX_OFFERED]
         offered += held_out[: MAX_OFFERED + 1 - len(offered)]
-        choices: list[Choice] = []
+        choices: list[Choice] = [{"split": "train"}] if self.held_out() else []
         for path in offered:
             kind = Mixing if held_out and not names.split_of(path) else dict
             choices.append(kind(table=path))
@@ -137,6 +151,10 @@ def _name(path: str) -> str:
     return stem_of(path).rpartition("/")[2]
 
 
+def _is_held_out(path: str) -> bool:
+    return names.split_of(path) not in (None, *names.TRAINING)
+
+
 def _split_in(choice: Choice) -> Any:
     if isinstance(choice, Mixing):
         return None
@@ -145,8 +163,7 @@ def _split_in(choice: Choice) -> Any:
 
 def _rank(path: str) -> tuple[bool, int]:
     """Order lists by their splits, and VOC's `train` before its `cat_train`."""
-    splits = [*names.SPLITS, None]
-    return not names.is_only_a_split(_name(path)), splits.index(names.split_of(path))
+    return not names.is_only_a_split(_name(path)), [*names.SPLITS, None].index(names.split_of(path))
 
 
 def _survey(paths: list[str], split: str | None) -> str:
@@ -169,7 +186,8 @@ def _survey(paths: list[str], split: str | None) -> str:
     tables = [path for path in set(tables) if path not in passed_over or _name(path) == names.HUB_TABLE]
     tables.sort(key=lambda path: (_rank(path), path.count("/"), path))
     has_splits = bool(split) and places_of(mains, split) is not None
-    return json.dumps({"tables": tables[:MAX_READ], "has_splits": has_splits, "top": top})
+    marked = {name[0] for name in subfolders(mains).get(top, ()) if not name.isalnum()} == {"_"}  # _background_noise_
+    return json.dumps({"tables": tables[:MAX_READ], "has_splits": has_splits, "top": top, "has_marked_folder": marked})
 
 
 def _folder(path: str) -> str:

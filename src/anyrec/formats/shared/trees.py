@@ -13,11 +13,11 @@ from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.members import Members
 from anyrec.formats.registry import container_of, naming
 from anyrec.formats.shared.nested import Nested
-from anyrec.formats.shared.tables import by_files
+from anyrec.formats.shared.tables import by_files, without_files
 from anyrec.formats.shared.tree_lists import TreeLists
 from anyrec.formats.shared.tree_source import tree_source
 from anyrec.layouts.labels import classes_by_split, numbered
-from anyrec.layouts.names import is_note, unlike_classes
+from anyrec.layouts.names import SPLITS, is_note, unlike_classes
 from anyrec.layouts.patterns import Pattern
 from anyrec.layouts.stems import archives_among
 from anyrec.layouts.templates import names_of
@@ -48,6 +48,8 @@ class Tree(Dialect):
         tables = lists.chosen()
         if tables:
             return by_files(members, tables, options, open_tree)
+        if options.split in SPLITS["train"] and lists.held_out():
+            return without_files(members, lists.held_out(), options, open_tree(members, options))
         if lists.leave_doubt():
             raise lists.refusal(open_tree)
         return open_tree(members, options)
