@@ -45,6 +45,8 @@ TARGETS = (
 IMAGE_FIELDS = ("image", "images", "img", "rgb", "lr", "lq", "hr", "hq", "depth", "heatmap")
 MASK_FIELDS = ("mask", "seg", "segmentation", "segmap", "trimap")
 LABEL_FIELDS = ("label", "labels", "class", "classes", "category", "fine_label", "coarse_label", "annotation")
+# Two samples that differ only in these are duplicates.
+ID_FIELDS = "id|idx|index|key|uid|uuid|split|subset|fold|labels?_.*"
 
 # With a number, as in demo_7 and layer_7, these name one sample or one field of all.
 SAMPLES = (
@@ -182,7 +184,14 @@ def role_by_name(name: str, field: Field) -> Role | None:
         return "mask"
     if field.classes or (name in LABEL_FIELDS and field.kind in ("number", "array")):
         return "label"
+    if name in LABEL_FIELDS and name != "annotation" and field.kind in ("text", "object"):  # which may hold anything
+        return "label"
     return None
+
+
+def is_id_name(name: str) -> bool:
+    """Tell whether a field is in the table of those that are no part of a sample's content."""
+    return bool(re.fullmatch(ID_FIELDS, name, re.IGNORECASE))
 
 
 def is_mask_name(name: str) -> bool:
