@@ -1,5 +1,6 @@
 """What the viewer and the audit's page say is so, in headless Chromium."""
 
+import json
 import pickle
 import socket
 import socketserver
@@ -8,14 +9,18 @@ import time
 import unicodedata
 from contextlib import ExitStack, suppress
 from fractions import Fraction
+from itertools import combinations
 from urllib.parse import urlsplit
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from selenium.webdriver import Keys
 
 import anyrec
+from anyrec.roles import Boxes, Points
 from anyrec.viewer.server import start
 from tests.browsing import click, follow, press, submit, texts
 from tests.helpers import data_file, encoded, flip_bit, picture_file, pixels, write, write_lmdb
@@ -263,5 +268,138 @@ def test_the_audits_page_names_sides_and_counts(browser, tmp_path):
     anyrec.audit(train, test, html=tmp_path / "a.html")
     browser.get((tmp_path / "a.html").as_uri())
     assert texts(browser, ".pair > small")[:2] == ["in train.rec", "in test.rec"]
-    assert "129 pairs, of which 29 are not shown" in texts(browser, "main")[0]
+    assert "129 groups, of which 29 are not shown" in texts(browser, "main")[0]
     assert "removes 131 of the 260 samples, and keeps 129" in notice(browser)
+
+
+def hub_file(path, rows, **features):
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.Table.from_pylist(rows).replace_schema_metadata(metadata), path)
+    return path
+
+
+def named(*names):
+    return {"_type": "ClassLabel", "names": names}
+
+
+def stored(file):
+    return {"bytes": file, "path": None}
+
+
+IMAGE = {"_type": "Image"}
+
+
+def test_each_field_has_its_own_class_names(browser, show, tmp_path):
+    image = stored(picture_file(0))
+    row = {"image": image, "mask": stored(encoded(np.ones((24, 32), np.uint8))), "scene_category": 1}
+    path = hub_file(tmp_path / "a.parquet", [row], image=IMAGE, mask=IMAGE, scene_category=named("beach", "street"))
+    show(path, "sample/0")
+    assert (texts(browser, ".names text"), texts(browser, ".value")) == (["1"], ["street"])
+
+    row = {"image": image, "label": 1, "boxes": [[1.0, 1, 9, 9]], "classes": [1], "more": {"pose": [1, 0]}}
+    features = {"image": IMAGE, "label": named("day", "night"), "more": {"pose": [named("sits", "runs")]}}
+    show(hub_file(tmp_path / "b.parquet", [row], **features), "sample/0")
+    assert (texts(browser, ".names text"), texts(browser, ".value")) == (["1"], ["night", "1"])
+    show(hub_file(tmp_path / "c.parquet", [row], classes=[named("cat", "dog")], **features), "sample/0")
+    assert texts(browser, ".names text") == ["dog"]
+    assert texts(browser, ".card:last-child details li", "innerText") == ["0 runs", "1 sits"]
+
+
+@pytest.mark.parametrize("column", ["labels", "fine_label", "species"])
+def test_a_class_column_of_any_name_with_two_equal_names(browser, show, tmp_path, column):
+    rows = [{"image": stored(picture_file(at % 3)), "kingdom": 0, column: at} for at in range(4)]
+    features = {"image": IMAGE, "kingdom": named("all"), column: named("crane", "Robin", "jay", "crane")}
+    show(path := hub_file(tmp_path / "a.parquet", rows, **features), "overview")
+    counts = {"crane (0)": 1, "Robin": 1, "jay": 1, "crane (3)": 1}
+    assert chart(browser) == counts
+    click(browser, "crane (3)")
+    assert (keys(browser), texts(browser, ".tile b")) == (["3"], ["crane (3)"])
+    for box, typed, found in (("label", "Crane", ["0", "3"]), ("label", "robin", ["1"]), ("text", "ROBIN", ["1"])):
+        press(browser, "g")
+        submit(browser, box, typed)
+        assert keys(browser) == found
+    assert anyrec.audit(path, html=tmp_path / "a.html").classes == counts
+    browser.get((tmp_path / "a.html").as_uri())
+    assert texts(browser, ".pair .bad") == ["the labels differ"]
+
+
+def test_an_id_has_one_colour_in_every_tile(browser, show, tmp_path):
+    halves = [(24000, 24000), (26000, 26000), (24000, 26000)]
+    masks = [np.repeat(np.uint16(ids), 16)[None].repeat(32, 0) for ids in halves]
+    show(write(tmp_path / "a.rec", [{"gt": mask} for mask in masks]), roles={"gt": "mask"})
+    script = """return [...document.images].map(image => {
+        const canvas = new OffscreenCanvas(32, 32).getContext('2d');
+        canvas.drawImage(image, 0, 0);
+        return [0, 31].map(x => [...canvas.getImageData(x, 0, 1, 1).data])})"""
+    (one, _), (other, _), both = browser.execute_script(script)
+    assert both == [one, other]
+    assert np.abs(np.subtract(one, other)).sum() > 100
+
+
+def rectangles(browser):
+    sides = [texts(browser, ".frame rect", f"getAttribute('{side}')") for side in ("x", "y", "width", "height")]
+    return np.array(sides, float).T * (32, 24, 32, 24)
+
+
+@pytest.mark.parametrize(
+    ("role", "box"),
+    [
+        (Boxes("xyxy"), [8, 6, 24, 12]),
+        (Boxes("xywh"), [8, 6, 16, 6]),
+        (Boxes("cxcywh", relative=True), [0.5, 0.375, 0.5, 0.25]),
+    ],
+)
+def test_boxes_in_lists_have_names_that_do_not_cover_each_other(browser, show, tmp_path, role, box):
+    sample = {"image": picture_file(0), "rects": [box] * 3, "labels": ["person", "bicycle", "backpack"]}
+    show(write(tmp_path / "a.rec", [sample]), "sample/0", roles={"rects": role})
+    np.testing.assert_allclose(rectangles(browser), [[8, 6, 16, 6]] * 3)
+    assert texts(browser, ".names text") == sample["labels"]
+    for one, other in combinations(texts(browser, ".names text", "getBoundingClientRect().toJSON()"), 2):
+        assert one["bottom"] <= other["top"]
+
+
+def test_visible_points_and_instances_are_drawn(browser, show, tmp_path):
+    things = np.zeros((2, 24, 32), bool)
+    things[0, :12, :16] = things[1, 12:] = True
+    sample = {"image": picture_file(0), "joints": np.float32([[[8, 6, 2], [3, 3, 0]]]), "things": things}
+    show(write(tmp_path / "a.rec", [sample]), "sample/0", roles={"joints": Points(), "things": "instances"})
+    np.testing.assert_allclose(rectangles(browser), [[8, 6, 0, 0]], atol=0.5)
+    assert texts(browser, ".legend span small") == ["25.0%", "25.0%", "50.0%"]
+
+
+def test_the_audits_page_shows_each_group_once(browser, tmp_path):
+    copies = [pixels(0, (64, 64)).copy() for _ in range(50)]
+    for at, copy in enumerate(copies):
+        copy[0, at] = 0
+    others = [pixels(1 + at // 2) for at in range(40)]
+    anyrec.audit(write(tmp_path / "a.rec", [{"image": image} for image in copies + others]), html=tmp_path / "a.html")
+    browser.get((tmp_path / "a.html").as_uri())
+    notes = texts(browser, ".pair > small")
+    assert len(notes) == 21
+    assert [note.partition(" ·")[0] for note in notes if note != "the same"] == ["2 of 50 samples"]
+    assert texts(browser, ".card:has(.figure)")[:2] == ["21groups of duplicates", "20pairs of exact duplicates"]
+
+
+@pytest.mark.parametrize("said", [lambda at: f"Is it {at}?", lambda at: [f"{at}"], lambda at: np.array([7, at])])
+def test_all_captions_of_a_picture_stay(browser, tmp_path, said):
+    samples = [{"image": picture_file(at // 5), "said": said(at % 5), "id": f"q{at}"} for at in range(20)]
+    path = write(tmp_path / "a.rec", [*samples, samples[8] | {"id": "again"}])
+    report = anyrec.audit(path, html=tmp_path / "a.html")
+    assert [entry["position"] for entry in report.exclude] == [20]
+    browser.get((tmp_path / "a.html").as_uri())
+    assert "removes 1 of the 21 samples" in notice(browser)
+    assert "One picture with several texts, which all stay 4 groups" in texts(browser, "h2")
+    anyrec.convert(path, tmp_path / "clean.rec", exclude=report)
+    clean = anyrec.audit(tmp_path / "clean.rec")
+    assert (clean.ok, clean.count) == (True, 20)
+
+
+def test_a_table_with_embeddings_shows_its_texts_and_is_searched_by_key(browser, show, tmp_path):
+    rows = [{"embedding": np.arange(384.0), "title": f"A film of kind {kind}", "label": kind} for kind in "ABC"]
+    show(write(tmp_path / "a.rec", rows, ["1001", "1002", "10020"]))
+    assert "A film of kind B" in texts(browser, ".tile pre")[1]
+    submit(browser, "text", "1002")
+    assert keys(browser) == ["1002"]
+    press(browser, "g")
+    submit(browser, "label", "c")
+    assert keys(browser) == ["10020"]

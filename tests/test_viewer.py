@@ -62,8 +62,17 @@ def test_only_a_mask_of_classes_gets_their_names(tmp_path, name, is_named):
     assert ("dog" in page_of(tmp_path, {name: np.full((24, 32), 2, np.uint8)})) == is_named
 
 
-def test_a_lone_box_is_named_by_the_label(tmp_path):
-    assert page_of(tmp_path, {"boxes": np.float32([[1, 1, 9, 9]]), "label": 2}).count("dog") > 1
+def test_a_lone_box_is_not_named_by_the_samples_label(tmp_path):
+    assert page_of(tmp_path, {"boxes": np.float32([[1, 1, 9, 9]]), "label": 2}).count("dog") == 1
+
+
+@pytest.mark.parametrize(
+    "boxes", [[], None, [[1, 2, 3]], [[1, 2, 3, 4], [1]], [{"x": 1}], np.ones((2, 6))], ids=range(6)
+)
+def test_what_is_no_box_is_not_drawn(tmp_path, boxes):
+    page = page_of(tmp_path, {"boxes": boxes})
+    assert 'class="frame"' in page
+    assert "<rect" not in page
 
 
 def test_heatmaps_may_have_their_channels_last(tmp_path):

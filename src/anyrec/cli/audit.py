@@ -41,11 +41,11 @@ def audit(
 
 
 def _print_audit(report: "AuditReport") -> None:
-    from anyrec.tools.auditing.report import exclusion_note
+    from anyrec.tools.auditing.report import exclusion_note, groups
 
     output.table(_summary(report))
-    _print_pairs("duplicate", report.duplicates)
-    _print_pairs("leak", report.leaks)
+    _print_pairs("duplicate", groups([pair for pair in report.duplicates if not pair["texts_differ"]]))
+    _print_pairs("leak", groups(report.leaks, are_leaks=True))
     for finding in report.undecodable[:LISTED]:
         output.say(finding["problem"])
     if not report.ok:
@@ -70,4 +70,4 @@ def _print_pairs(what: str, pairs: list[dict[str, Any]]) -> None:
         line = f"{pair['kind']} {what}: {pair['a']['key']!r} and {pair['b']['key']!r}"
         if pair["labels_differ"]:
             line += ", and the labels differ"
-        output.say(line)
+        output.say(f"{line} (a group of {pair['samples']:,} samples)")

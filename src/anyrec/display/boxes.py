@@ -1,48 +1,75 @@
-"""Finds a sample's bounding boxes, with their classes and colours."""
+"""Finds a sample's boxes and points, with their classes and colours."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 
-from anyrec.display.colours import DISTINCT, Colour, colours_of
-from anyrec.imaging.roles import LARGEST_RELATIVE
+from anyrec.display.colours import DISTINCT, Colour, colour_of
+from anyrec.display.labels import class_name, holds_labels
+from anyrec.roles import Boxes, Points
+from anyrec.schema import Array, Field
 
-CLASS_FIELDS = ("classes", "labels", "label")
+LARGEST_RELATIVE = 2  # boxes may overhang the image
+POINT_RADIUS = 0.005  # as a share of the image's longer side
 
 
 class Box(NamedTuple):
-    """A bounding box, and its class if that is known."""
+    """A bounding box, or the small square around a point."""
 
     corners: list[float]  # left, top, right and bottom, as shares of the image's size
-    label: Any
-    colour: Colour
+    name: str = ""
+    colour: Colour = DISTINCT[0]
 
 
-def boxes_of(sample: Mapping[str, Any], size: tuple[int, int]) -> list[Box]:
-    """Return the sample's boxes for an image of this width and height."""
-    boxes = sample.get("boxes")
-    if not (isinstance(boxes, np.ndarray) and boxes.dtype.kind in "iuf" and boxes.shape[1:] == (4,)):
-        return []
-    corners = np.nan_to_num(boxes.astype(float))
-    if corners.max(initial=0) > LARGEST_RELATIVE:
-        corners /= np.tile(size, 2)
-    corners = np.sort(corners.clip(0, 1).reshape(-1, 2, 2), axis=1).reshape(-1, 4)
-    labels = _labels(sample, len(boxes))
-    if labels is None:
-        return [Box(box, None, DISTINCT[0]) for box in corners.tolist()]
-    ids = labels.astype(np.int64) if labels.dtype.kind != "U" else np.unique(labels, return_inverse=True)[1]
-    colours = colours_of(ids.tolist())
-    return list(map(Box, corners.tolist(), labels.tolist(), map(colours.__getitem__, ids.tolist())))
+def boxes_of(sample: Mapping[str, Any], schema: Mapping[str, Field], size: tuple[int, int]) -> list[Box]:
+    """Return the sample's boxes and visible points for an image of this width and height."""
+    found: list[Box] = []
+    for name, field in schema.items():
+        with suppress(KeyError, IndexError, TypeError, ValueError):  # the field's own card shows what it holds instead
+            if isinstance(field.role, Boxes):
+                found += _named(_corners(np.array(sample[name], float), field.role, size), sample, schema)
+            if isinstance(field.role, Points):
+                found += map(Box, _squares(np.array(sample[name], float), field.role, size))
+    return found
 
 
-def _labels(sample: Mapping[str, Any], count: int) -> Any:
-    for name in CLASS_FIELDS:
-        value = sample.get(name)
-        if isinstance(value, int | str | np.integer):  # of a lone box
-            value = np.array([value])
-        if isinstance(value, list) and all(isinstance(item, int | float | str) for item in value):
-            value = np.array(value)
-        if isinstance(value, np.ndarray) and value.size == count and value.dtype.kind in "biufU":
-            return np.nan_to_num(value.ravel(), nan=-1, posinf=-1, neginf=-1)
-    return None
+def _corners(boxes: Array, role: Boxes, size: tuple[int, int]) -> Any:
+    boxes = np.nan_to_num(boxes).reshape(len(np.atleast_2d(boxes)), 2, 2)
+    is_relative = role.relative or (role.relative is None and boxes.max() <= LARGEST_RELATIVE)
+    if not is_relative:
+        boxes /= size
+    if role.format == "cxcywh":
+        boxes[:, 0] -= boxes[:, 1] / 2
+    if role.format != "xyxy":
+        boxes[:, 1] += boxes[:, 0]
+    return np.sort(boxes.clip(0, 1), axis=1).reshape(-1, 4).tolist()
+
+
+def _squares(points: Array, role: Points, size: tuple[int, int]) -> Any:
+    points = points.reshape(-1, points.shape[-1])
+    centres = points[np.isfinite(points).all(axis=1) & (points[:, 2:] > 0).all(axis=1), :2]
+    if not role.relative:
+        centres /= size
+    radius = POINT_RADIUS * max(size) / np.array(size)
+    return np.hstack([centres - radius, centres + radius]).clip(0, 1).tolist()
+
+
+def _named(corners: list[list[float]], sample: Mapping[str, Any], schema: Mapping[str, Field]) -> list[Box]:
+    """Name the boxes by a label that has an item for each. The label of the whole sample is no box's."""
+    for name in sorted(schema, key=lambda name: holds_labels(schema[name])):
+        labels = sample.get(name)
+        if schema[name].role == "label" and isinstance(labels, list | np.ndarray) and np.size(labels) == len(corners):
+            items = np.ravel(labels).tolist()
+            names = [class_name(label, schema[name].classes) for label in items]
+            return list(map(Box, corners, names, map(_colour, items)))
+    return list(map(Box, corners))
+
+
+def _colour(label: Any) -> Colour:
+    text = class_name(label, None)
+    if text.isdecimal():
+        return colour_of(int(text))
+    return colour_of(crc32(ascii(text).encode()))

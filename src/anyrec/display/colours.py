@@ -1,8 +1,6 @@
 """Gives classes colours that are easy to tell apart."""
 
 import colorsys
-from collections.abc import Iterable
-from itertools import count
 
 Colour = tuple[int, int, int]
 
@@ -22,20 +20,12 @@ DISTINCT = [
 ]
 
 
-def colours_of(ids: Iterable[int]) -> dict[int, Colour]:
-    """Return a different colour for each id. An id keeps its colour between samples, unless two would share one."""
-    ids = sorted(set(ids))
-    first = {number % len(DISTINCT): number for number in reversed(ids)}
-    slots = {number: slot for slot, number in first.items()}
-    free = (slot for slot in count() if slot not in first)
-    return {number: _colour(slots[number] if number in slots else next(free)) for number in ids}
-
-
-def _colour(slot: int) -> Colour:
-    if slot < len(DISTINCT):
-        return DISTINCT[slot]
-    saturation, value = ((0.45, 1), (1, 0.55), (0.4, 0.65))[slot % 3]
-    red, green, blue = colorsys.hsv_to_rgb(slot * GOLDEN_RATIO % 1, saturation, value)
+def colour_of(number: int) -> Colour:
+    """Return an id's colour, which is the same in every sample."""
+    if 0 <= number < len(DISTINCT):
+        return DISTINCT[number]
+    saturation, value = ((0.45, 1), (1, 0.55), (0.4, 0.65))[number % 3]
+    red, green, blue = colorsys.hsv_to_rgb(number * GOLDEN_RATIO % 1, saturation, value)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 

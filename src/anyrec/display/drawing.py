@@ -11,8 +11,7 @@ from PIL import Image, ImageDraw
 
 from anyrec.display.boxes import boxes_of
 from anyrec.display.masks import Mask, mask_of, overlay
-from anyrec.imaging.as_image import SMALLEST_SIDE, as_image
-from anyrec.imaging.roles import words_of
+from anyrec.imaging.as_image import as_image
 from anyrec.schema import Array, Field, kind_of
 
 VIRIDIS = np.array([(68, 1, 84), (59, 82, 139), (33, 145, 140), (94, 201, 98), (253, 231, 37)])  # at five stops
@@ -83,33 +82,29 @@ def heatmap(plane: Array, low: float, high: float) -> Image.Image:
     return Image.fromarray(pixels)
 
 
-def pixels_of(name: str, value: Any, field: Field | None) -> Array | None:
+def pixels_of(value: Any, field: Field | None) -> Array | None:
     """Return an image or a mask as [H, W, C], and None for any other value."""
     if field and field.mask:
         field = Field("picture")
-    if kind_of(value) != "array" or value.dtype.kind != "f" or value.ndim != 3 or (field and field.kind == "picture"):
-        return as_image(value, field)
-    pixels: Array = value
-    if len(pixels) == 3 and "image" in words_of(name):
-        pixels = np.moveaxis(pixels, 0, 2)
-    if pixels.shape[2] == 3 and min(pixels.shape[:2]) >= SMALLEST_SIDE:
-        return pixels
-    return None
+    if field and field.role == "image" and kind_of(value) == "array" and value.ndim == 3 and value.size:
+        for pixels in (value, np.moveaxis(value, 0, 2)):
+            if pixels.shape[2] == 3 and pixels.dtype.kind != "c":
+                return np.asarray(pixels)
+    return as_image(value, field)
 
 
 def masks_of(sample: Mapping[str, Any], schema: Mapping[str, Field]) -> dict[str, Mask]:
     """Return the sample's masks, by field."""
-    found = {name: mask_of(name, schema.get(name), value) for name, value in sample.items()}
+    found = {name: mask_of(schema.get(name), value) for name, value in sample.items()}
     return {name: mask for name, mask in found.items() if mask}
 
 
 def main_image(sample: Mapping[str, Any], schema: Mapping[str, Field], masks: Container[str]) -> dict[str, Image.Image]:
-    """Draw the field `image`, or else the first one that is an image, under its name. There may be none."""
-    for name in sorted(sample, key=lambda name: name != "image"):
-        pixels = pixels_of(name, sample[name], schema.get(name))
-        if pixels is not None and name not in masks:
-            return {name: photograph(pixels)}
-    return {}
+    """Draw the image with the most channels, as a photograph has beside its depth, under its name."""
+    found = {name: pixels_of(value, schema.get(name)) for name, value in sample.items() if name not in masks}
+    images = {name: pixels for name, pixels in found.items() if pixels is not None}
+    ranked = sorted(images, key=lambda name: -images[name].shape[2])
+    return {name: photograph(images[name]) for name in ranked[:1]}
 
 
 def thumbnail(sample: Mapping[str, Any], schema: Mapping[str, Field], side: int) -> Image.Image | None:
@@ -122,7 +117,7 @@ def thumbnail(sample: Mapping[str, Any], schema: Mapping[str, Field], side: int)
         image = _largest_heatmap(sample)
     if image is None:
         return None
-    boxes = boxes_of(sample, image.size)
+    boxes = boxes_of(sample, schema, image.size)
     if boxes:
         image = fitted(image, side)  # or the outlines would hide a small image
     image.thumbnail((side, side))
@@ -133,10 +128,12 @@ def thumbnail(sample: Mapping[str, Any], schema: Mapping[str, Field], side: int)
 
 
 def _largest_heatmap(sample: Mapping[str, Any]) -> Image.Image | None:
+    """A vector, such as an embedding, would be a hairline, so the sample's texts are shown instead."""
     arrays = [value for value in sample.values() if kind_of(value) == "array" and value.size > FEW_VALUES]
-    if not arrays:
+    planes = [array for array in arrays if array.squeeze().ndim > 1]
+    if not planes:
         return None
-    plane = channels_of(max(arrays, key=np.size))[0]
+    plane = channels_of(max(planes, key=np.size))[0]
     return heatmap(plane, *value_range(plane))
 
 

@@ -12,11 +12,10 @@ from PIL import Image
 from anyrec.display import drawing
 from anyrec.display.boxes import Box, boxes_of
 from anyrec.display.colours import as_css
-from anyrec.display.labels import class_name, holds_labels, single_label
+from anyrec.display.labels import class_name, named_schema, single_label
 from anyrec.display.masks import Mask, centres, overlay
 from anyrec.display.text import shown, summary
-from anyrec.imaging.roles import words_of
-from anyrec.schema import Array, kind_of
+from anyrec.schema import Array, Field, Path, kind_of
 from anyrec.sources.base import Source
 
 Card = dict[str, Any]
@@ -36,45 +35,42 @@ MAX_TABLE_ROWS = 100
 MAX_TABLE_COLUMNS = 6
 MAX_TEXT_LENGTH = 10_000
 MAX_BYTES = 512
-OTHER_IDS = {"instance", "inst", "object", "panoptic", "valid", "trimap"}  # such masks hold no classes
 FEW_NUMBERS = 64  # these are written out, and more are plotted
 
 
 def cards(source: Source, sample: Mapping[str, Any]) -> list[Card]:
     """Return a card for each field of the sample."""
-    classes = source.info.classes
-    masks = drawing.masks_of(sample, source.schema)
-    main = drawing.main_image(sample, source.schema, masks)
-    mask_classes = None if holds_labels(source.schema.get("label")) else classes  # there they name the label
+    schema = named_schema(source)
+    masks = drawing.masks_of(sample, schema)
+    main = drawing.main_image(sample, schema, masks)
     found = []
     for name, value in sample.items():
         card = {"name": shown(name), "about": ""}
         if kind_of(value) in ("array", "bytes"):
             card["about"] = summary(value)
         if name in masks:
-            holds_classes = value.dtype != bool and not words_of(name) & OTHER_IDS
             card |= _image(overlay(masks[name], next(iter(main.values()), None)))
-            card |= _regions(masks[name], mask_classes if holds_classes else None)
+            card |= _regions(masks[name], schema[name].classes if value.dtype != bool else None)
         elif name in main:
-            card |= _image(main[name]) | _boxes(boxes_of(sample, main[name].size), classes)
+            card |= _image(main[name]) | _boxes(boxes_of(sample, schema, main[name].size))
         else:
-            card |= _content(source, name, value)
+            card |= _content(schema.get(name, Field("object")), value)
         found.append(card)
     return found
 
 
-def _content(source: Source, name: str, value: Any) -> Card:
-    pixels = drawing.pixels_of(name, value, source.schema.get(name))
+def _content(field: Field, value: Any) -> Card:
+    pixels = drawing.pixels_of(value, field)
     if pixels is not None:
         return _image(drawing.photograph(pixels))
     if kind_of(value) == "array" and value.size > FEW_NUMBERS and not _is_table(value):
         return _plot(drawing.channels_of(value))
     label = single_label(value)
-    if name == "label" and kind_of(label) == "number":
-        about = f"class {class_name(label, None)}" if source.info.classes else ""
-        return {"kind": "text", "text": shown(class_name(label, source.info.classes)), "about": about}
-    if _is_nested(value):
-        return {"kind": "tree", "nodes": _TreeBuilder().children(value)}
+    if field.role == "label" and kind_of(label) == "number":
+        about = f"class {class_name(label, None)}" if field.classes else ""
+        return {"kind": "text", "text": shown(class_name(label, field.classes)), "about": about}
+    if _is_nested(value) or (field.classes and np.ndim(value) == 1):
+        return {"kind": "tree", "nodes": _TreeBuilder(field).children(value, ())}
     if kind_of(value) in ("text", "number"):
         return {"kind": "text", "text": _as_text(value)}
     return {"kind": "code", "text": _as_text(value)}
@@ -101,13 +97,12 @@ def _regions(mask: Mask, classes: Sequence[str] | None) -> Card:
     return {"regions": names, "legend": legend, "more": _more(len(counts) - len(legend), "smaller classes")}
 
 
-def _boxes(boxes: list[Box], classes: Sequence[str] | None) -> Card:
-    drawn = boxes[: drawing.MAX_BOXES]
-    labelled = Counter((box.label, box.colour) for box in drawn if box.label is not None)
-    names = {label: shown(class_name(label, classes), MAX_NAME_LENGTH) for label, _ in labelled}
+def _boxes(boxes: list[Box]) -> Card:
+    drawn = [(box.corners, as_css(box.colour), shown(box.name, MAX_NAME_LENGTH)) for box in boxes[: drawing.MAX_BOXES]]
+    named = Counter((name, colour) for _, colour, name in drawn if name)
     return {
-        "boxes": [(box.corners, as_css(box.colour), names.get(box.label, "")) for box in drawn],
-        "legend": [(as_css(colour), names[label], f"{count:,}") for (label, colour), count in sorted(labelled.items())],
+        "boxes": drawn,
+        "legend": [(colour, name, f"{count:,}") for (name, colour), count in named.most_common()],
         "more": _more(len(boxes) - len(drawn), "boxes that are not drawn"),
     }
 
@@ -167,10 +162,11 @@ def _is_nested(value: Any) -> bool:
 class _TreeBuilder:
     """Turns a nested value into about MAX_NODES nodes at most."""
 
-    def __init__(self) -> None:
+    def __init__(self, field: Field) -> None:
+        self._classes = {"": field.classes, **(field.member_classes or {})}
         self._nodes_left = MAX_NODES
 
-    def children(self, value: Any) -> list[Card]:
+    def children(self, value: Any, path: Path) -> list[Card]:
         """Return the nodes of a value's first items, and one that counts the rest."""
         if isinstance(value, np.ndarray):
             value = np.ravel(value)
@@ -178,16 +174,21 @@ class _TreeBuilder:
         if isinstance(value, Mapping):
             items = value.items()
         count = max(0, min(MAX_CHILDREN, self._nodes_left))
-        nodes = [self._node(name, item) for name, item in islice(items, count)]
+        nodes = [self._node(name, item, path) for name, item in islice(items, count)]
         left_out = len(value) - len(nodes)
         if left_out:
             nodes.append({"name": "…", "text": f"{left_out:,} more"})
         return nodes
 
-    def _node(self, name: Any, value: Any) -> Card:
+    def _node(self, name: Any, value: Any, path: Path) -> Card:
         self._nodes_left -= 1
-        if _is_nested(value):
-            return {"name": shown(name), "about": summary(value), "nodes": self.children(value)}
+        if isinstance(name, str):
+            path = (*path, name)
+        classes = self._classes.get(".".join(path))
+        if classes and kind_of(value) == "number":
+            value = class_name(value, classes)
+        if _is_nested(value) or (classes and np.ndim(value) == 1):
+            return {"name": shown(name), "about": summary(value), "nodes": self.children(value, path)}
         if isinstance(value, np.ndarray | bytes):  # a node with a summary starts folded
             return {"name": shown(name), "about": summary(value), "text": _as_text(value)}
         return {"name": shown(name), "text": _as_text(value)}

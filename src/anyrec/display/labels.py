@@ -1,18 +1,43 @@
-"""Tells which values are labels, and names their classes."""
+"""Finds the labels in a schema, and names their classes."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from anyrec.schema import Field, kind_of
+from anyrec.sources.base import Source
 
 
-def holds_labels(field: Field | None) -> bool:
+def named_schema(source: Source) -> dict[str, Field]:
+    """Return the schema with each field's class names as they are shown. Equal names get their numbers."""
+    schema = dict(source.schema)
+    masks = [name for name, field in schema.items() if field.mask]
+    owners = [name for name, field in schema.items() if field.role == "label"] or masks
+    if "label" in owners:
+        owners = ["label"]
+    if len(owners) == 1 and source.info.classes and not any(field.classes for field in schema.values()):
+        schema[owners[0]] = replace(schema[owners[0]], classes=tuple(source.info.classes))
+    return {name: replace(field, classes=_told_apart(field.classes or ())) for name, field in schema.items()}
+
+
+def _told_apart(classes: Sequence[str]) -> tuple[str, ...]:
+    uses = Counter(classes)
+    return tuple(name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(classes))
+
+
+def main_label(schema: Mapping[str, Field]) -> tuple[str, Field]:
+    """Return the label that is counted and filtered by: `label`, or else the one with the most classes."""
+    labels = [(name, field) for name, field in schema.items() if field.role == "label"]
+    labels.sort(key=lambda item: (item[0] != "label", not holds_labels(item[1]), -len(item[1].classes or ())))
+    return next(iter(labels), ("", Field("object")))
+
+
+def holds_labels(field: Field) -> bool:
     """Tell whether a field has one number or text for each sample, as an [N, 1] array has too."""
-    if field is None:
-        return False
     return field.kind in ("number", "text") or (field.shape is not None and math.prod(field.shape) == 1)
 
 

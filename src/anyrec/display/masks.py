@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from anyrec.display.colours import BLACK, Colour, as_css, colours_of
+from anyrec.display.colours import BLACK, Colour, as_css, colour_of
 from anyrec.display.labels import class_name
-from anyrec.imaging.roles import Role, role_of
 from anyrec.schema import Array, Field, kind_of
 
 OPACITY = 0.55
@@ -34,10 +33,12 @@ class Mask(NamedTuple):
         return class_name(self.ids[index], classes)
 
 
-def mask_of(name: str, field: Field | None, value: Any) -> Mask | None:
+def mask_of(field: Field | None, value: Any) -> Mask | None:
     """Return a field's value as a mask, if it is one."""
-    if kind_of(value) != "array" or not value.size or role_of(name, field, value) is not Role.MASK:
+    if kind_of(value) != "array" or not value.size or not field or field.role not in ("mask", "instances"):
         return None
+    if field.role == "instances" and value.ndim == 3:
+        value = (value.argmax(axis=0) + 1) * value.any(axis=0)
     if value.ndim == 3 and len(value) == 1:
         value = value[0]
     pixels = np.atleast_3d(value)
@@ -55,7 +56,7 @@ def mask_of(name: str, field: Field | None, value: Any) -> Mask | None:
     if is_coloured:
         colours = {number: (number >> 16, number >> 8 & 255, number & 255) for number in ids}
     else:
-        colours = colours_of(filter(None, ids))
+        colours = {number: colour_of(number) for number in ids if number}
     return Mask(indices.reshape(plane.shape), ids, [colours.get(number, BLACK) for number in ids], is_coloured)
 
 

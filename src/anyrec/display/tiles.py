@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageDraw, ImageFont
 
 from anyrec.display.drawing import data_url, fitted, thumbnail
-from anyrec.display.labels import class_name, single_label
+from anyrec.display.labels import class_name, main_label, named_schema, single_label
 from anyrec.display.text import escaped, shown, summary
 from anyrec.errors import DataError, RefusedError
 from anyrec.keys import printable
-from anyrec.schema import Array, evenly_spaced
+from anyrec.schema import Array, Field, evenly_spaced
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.decoding import to_samples
 from anyrec.sources.scan import each_or_error, in_steps, window_size
@@ -75,27 +75,31 @@ def key_text(source: Source, position: int) -> str:
 def tiles(source: Source, positions: Array, side: int) -> list[Thumbnail]:
     """Return a thumbnail of each of these samples, at most `side` pixels wide and high."""
     found = []
+    schema = named_schema(source)
     with Pool() as pool:
         for part in in_steps(positions, window_size(source.cost.sample_bytes, READ_BYTES)):
             samples = list(zip(part.tolist(), read_samples(source, part, pool), strict=True))
-            found += pool.map(lambda item: _tile(source, item[0], item[1], side), samples)
+            found += pool.map(lambda item: _tile(source, schema, item[0], item[1], side), samples)
     return found
 
 
-def _tile(source: Source, position: int, sample: Mapping[str, Any] | DataError, side: int) -> Thumbnail:
+def _tile(
+    source: Source, schema: Mapping[str, Field], position: int, sample: Mapping[str, Any] | DataError, side: int
+) -> Thumbnail:
     key = key_text(source, position)
     if isinstance(sample, DataError):
         return Thumbnail(position, key, "damaged", text=DAMAGED_TEXT, is_damaged=True)
     lines = [f"{shown(name)}: {summary(value)}" for name, value in islice(sample.items(), MAX_FIELDS)]
-    image = thumbnail(sample, source.schema, side)
-    return Thumbnail(position, key, _caption(source, sample), image, "\n".join(lines))
+    image = thumbnail(sample, schema, side)
+    return Thumbnail(position, key, _caption(schema, sample), image, "\n".join(lines))
 
 
-def _caption(source: Source, sample: Mapping[str, Any]) -> str:
-    label = single_label(sample.get("label"))
+def _caption(schema: Mapping[str, Field], sample: Mapping[str, Any]) -> str:
+    name, field = main_label(schema)
+    label = single_label(sample.get(name))
     if label is not None:
-        return shown(class_name(label, source.info.classes))
-    return shown(sample.get("text", ""))
+        return shown(class_name(label, field.classes))
+    return shown(max((value for value in sample.values() if isinstance(value, str)), key=len, default=""))
 
 
 def sheet(source: Source, count: int, columns: int, side: int) -> bytes:

@@ -12,7 +12,9 @@ SMALLEST_SIDE = 8
 
 def as_image(value: Any, field: Field | None) -> Array | None:
     """Return the value as [H, W, C], or None for a mask and for anything else."""
-    if not isinstance(value, np.ndarray) or value.ndim not in (2, 3) or not value.size or (field and field.mask):
+    if not isinstance(value, np.ndarray) or value.ndim not in (2, 3) or not value.size:
+        return None
+    if field and field.role in ("mask", "instances"):
         return None
     pixels = np.atleast_3d(value)
     if field and field.kind == "picture":

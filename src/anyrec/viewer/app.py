@@ -86,7 +86,7 @@ class Site:
             progress=self._describe_search(wanted, found, since, backwards=backwards),
             wanted=wanted,
             has_labels=self._search.labels.exist,
-            classes=(self._source.info.classes or [])[:MAX_SUGGESTED_CLASSES],
+            classes=self._search.labels.classes[:MAX_SUGGESTED_CLASSES],
             **links,
         )
 

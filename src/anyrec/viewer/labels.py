@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyrec.display.labels import class_name, holds_labels, single_label
-from anyrec.display.text import spellings, unescaped
+from anyrec.display.labels import class_name, holds_labels, main_label, named_schema, single_label
+from anyrec.display.text import folded, spellings, unescaped
 from anyrec.display.tiles import read_samples
 from anyrec.errors import DataError, Error
 from anyrec.schema import Array, evenly_spaced
@@ -45,7 +45,9 @@ class Labels:
     """The labels of one dataset."""
 
     def __init__(self, source: Source) -> None:
-        self.exist = holds_labels(source.schema.get("label"))
+        self._name, field = main_label(named_schema(source))
+        self.exist = holds_labels(field)
+        self.classes = field.classes or ()
         self._source = source
         self._all: Labelled | None = None
         self._reader: threading.Thread | None = None
@@ -64,13 +66,13 @@ class Labels:
         everyone = np.arange(len(self._source))
         with suppress(Error):  # such as a server's outage, which the page's own reads report
             with suppress(DataError):
-                self._all = _labelled(everyone, self._source.column("label", SERIAL))
+                self._all = _labelled(everyone, self._source.column(self._name, SERIAL))
                 return
             self._all = _labelled(everyone, [label for part in windows(self._source) for label in self._read(part)])
 
     def _read(self, positions: Array) -> list[Any]:
-        samples = read_samples(self._source, positions, SERIAL, ["label"])
-        return [sample.get("label") if isinstance(sample, Mapping) else None for sample in samples]
+        samples = read_samples(self._source, positions, SERIAL, [self._name])
+        return [sample.get(self._name) if isinstance(sample, Mapping) else None for sample in samples]
 
     def class_counts(self) -> ClassCounts:
         """Count the classes, empty ones included. Until all labels are read, only some samples count."""
@@ -82,7 +84,7 @@ class Labels:
             some = evenly_spaced(examined, ESTIMATE_SAMPLES)
             found = _labelled(some, self._read(some))
             examined = len(some)
-        return ClassCounts(_counts(found.labels, self._source.info.classes), examined, examined - len(found.labels))
+        return ClassCounts(_counts(found.labels, self.classes), examined, examined - len(found.labels))
 
     def matching(self, typed: str, among: Array | None = None) -> Array | None:
         """Return the positions that have this label: among some, or else among all if those are known."""
@@ -91,7 +93,7 @@ class Labels:
         found = self.all() if among is None else _labelled(among, self._read(among))
         if found is None:
             return None
-        return found.positions.compress(_matches(found.labels, typed, self._source.info.classes or []))
+        return found.positions.compress(_matches(found.labels, typed, self.classes))
 
 
 def _labelled(positions: Array, values: Sequence[Any] | Array) -> Labelled:
@@ -136,14 +138,20 @@ def _histogram(labels: Array) -> dict[str, int]:
     }
 
 
+def classes_named(typed: str, classes: Sequence[str]) -> list[int]:
+    """Return the classes of this very name. Failing that, neither case counts nor the number after an equal name."""
+    names = {name for text in (typed, unescaped(typed)) for name in spellings(text)}
+    exact = [number for number, name in enumerate(classes) if (name or EMPTY) in names]
+    typed = folded(typed.strip())
+    return exact or [number for number, name in enumerate(classes) if folded(name) in (typed, f"{typed} ({number})")]
+
+
 def _matches(labels: Array, typed: str, classes: Sequence[str]) -> Array:
     """A class's name comes before a number. `A to B` leaves B out."""
-    names = {name for text in (typed, unescaped(typed)) for name in spellings(text)}
-    if typed == EMPTY:
-        names.add("")
     if labels.dtype == object:
-        return np.array([label in names for label in labels], bool)
-    numbers = [number for number, name in enumerate(classes) if name in names]
+        texts, codes = np.unique(labels, return_inverse=True)
+        return np.isin(codes, classes_named(typed, texts.tolist()))
+    numbers = classes_named(typed, classes)
     if numbers:
         return np.isin(labels, numbers)
     typed = typed.strip().lower()

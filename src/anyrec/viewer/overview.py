@@ -41,7 +41,7 @@ def _image_sizes(source: Source) -> dict[str, Counter[str]]:
         for part in np.array_split(evenly_spaced(len(source), MEASURED_SAMPLES), MEASURING_READS):
             samples = [sample for sample in read_samples(source, part, pool) if isinstance(sample, Mapping)]
             for name, value in (item for sample in samples for item in sample.items()):
-                pixels = pixels_of(name, value, source.schema.get(name))
+                pixels = pixels_of(value, source.schema.get(name))
                 if pixels is not None:
                     height, width, _ = pixels.shape
                     sizes[name][f"{width} × {height}"] += 1

@@ -12,7 +12,7 @@ from anyrec.display.tiles import key_text, read_samples
 from anyrec.schema import Array, evenly_spaced
 from anyrec.sources.base import Source
 from anyrec.threads import SERIAL
-from anyrec.viewer.labels import Labels
+from anyrec.viewer.labels import Labels, classes_named
 
 TIMEOUT_SECONDS = 2.0
 BATCH_SIZE = 2048
@@ -76,7 +76,9 @@ class Search:
         if not wanted.text:
             return found
         text = folded(wanted.text)
-        hits: set[int] = set()
+        hits = set(self._source.find(wanted.text.strip()))
+        if classes_named(wanted.text, self.labels.classes):
+            hits.update(np.asarray(self.labels.matching(wanted.text, positions)).tolist())
         if self._may_mean_keys(text):
             hits.update(position for position in found if self._key_has(position, text))
         for name in self._searched:  # one by one, as a sample may lack some

@@ -13,6 +13,23 @@ addEventListener("keydown", (event) => {
   else target.click();
 });
 
+// Only the browser knows how large a name is. It moves down past the others, or else is left to the legend.
+for (const names of document.querySelectorAll(".names")) {
+  const taken = [];
+  const overlap = (a, b) => a.x < b.x + b.width && b.x < a.x + a.width && a.y < b.y + b.height && b.y < a.y + a.height;
+  for (const [text, { x, y, width, height }] of [...names.children].map((text) => [text, text.getBBox()])) {
+    const left = Math.max(0, Math.min(x, names.clientWidth - width));
+    const places = [0, 1, 2, 3].map((line) => ({ x: left, y: y + line * (height + 1), width, height }));
+    const free = places.find((place) => !taken.some((other) => overlap(place, other)));
+    if (!free) {
+      text.remove();
+      continue;
+    }
+    taken.push(free);
+    text.setAttribute("transform", `translate(${free.x - x} ${free.y - y})`);
+  }
+}
+
 const searching = document.querySelector("[data-follow]");
 if (searching) location.replace(searching.href);
 

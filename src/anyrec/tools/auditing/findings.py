@@ -20,14 +20,15 @@ class AuditReport:
     """What an audit found. `dataclasses.asdict` gives the JSON of `anyrec audit --json`.
 
     Attributes:
-        ok: Whether there are no duplicates, leaks or undecodable samples.
+        ok: Whether there is nothing to exclude, and all samples can be decoded.
         dataset: The name of the dataset.
         other: The name of the dataset that it was compared with, or None.
         count: The number of samples.
         fingerprint: Identifies the dataset's files, so that `exclude` is applied to no others.
         classes: The number of samples in each class.
         fields: For each image or array field, its sizes, modes, mean and std, and its blank or non-finite samples.
-        duplicates: Pairs within the dataset, each with `kind`, `distance`, `a`, `b` and `labels_differ`.
+        duplicates: Pairs within the dataset, each with `kind`, `distance`, `a`, `b`, `labels_differ` and
+            `texts_differ`. Where the texts differ, both samples stay.
         leaks: Pairs of the same form, with `a` in the dataset and `b` in the other.
         undecodable: Samples of either dataset, each with `dataset`, `position`, `key` and `problem`.
         exclude: The samples to leave out for a clean dataset, each with `position` and `key`.
@@ -63,7 +64,7 @@ def audit(source: Source, other: Source | None) -> AuditReport:
         undecodable += _describe_undecodable(other_scan)
     excluded = np.delete(np.arange(len(source)), kept).tolist()
     return AuditReport(
-        ok=not (duplicates or leaks or undecodable),
+        ok=not (excluded or undecodable),
         dataset=source.info.name,
         other=None if other is None else other.info.name,
         count=len(source),
@@ -90,7 +91,7 @@ def _describe_undecodable(scan: DatasetScan) -> list[dict[str, Any]]:
 
 def _describe_pairs(pairs: Pairs, scan_a: DatasetScan, scan_b: DatasetScan) -> list[dict[str, Any]]:
     # Class names can be compared with names only, and numbers with numbers.
-    comparable = bool(scan_a.source.info.classes) == bool(scan_b.source.info.classes)
+    comparable = bool(scan_a.label_field.classes) == bool(scan_b.label_field.classes)
     found = []
     for (a, b), distance in sorted(pairs.items()):
         labels = scan_a.label(a), scan_b.label(b)
@@ -101,6 +102,7 @@ def _describe_pairs(pairs: Pairs, scan_a: DatasetScan, scan_b: DatasetScan) -> l
                 "a": _describe_sample(scan_a, a),
                 "b": _describe_sample(scan_b, b),
                 "labels_differ": comparable and None not in labels and labels[0] != labels[1],
+                "texts_differ": bool(scan_a.rests[a] != scan_b.rests[b]),
             }
         )
     return found
@@ -117,16 +119,16 @@ def _class_counts(scan: DatasetScan) -> dict[str, int]:
     """Count the samples of each class. The dataset's own classes come first, empty ones included."""
     from natsort import natsorted
 
-    field = scan.source.schema.get("label")
-    if not field or not holds_labels(field):
+    field = scan.label_field
+    if not holds_labels(field):
         return {}
     if field.kind != "text" and any(
-        "." in str(label) for label in set(scan.distinct_labels) - set(scan.source.info.classes or ())
+        "." in str(label) for label in set(scan.distinct_labels) - set(field.classes or ())
     ):
         return {}  # the targets of a regression
     totals = np.bincount(scan.label_codes[scan.label_codes != NO_LABEL], minlength=len(scan.distinct_labels))
     counts: dict[Any, int] = dict(zip(scan.distinct_labels, totals.tolist(), strict=True))
-    names = [*(scan.source.info.classes or ()), *natsorted(counts)]
+    names = [*(field.classes or ()), *natsorted(counts)]
     return {name: counts.get(name, 0) for name in names}
 
 

@@ -23,18 +23,19 @@ class Found(NamedTuple):
 
 
 def find_pairs(scan: DatasetScan, other: DatasetScan | None) -> Found:
-    """Search until what is kept has no pair, as the few neighbours of one search may all lie in a smaller group."""
+    """Search until nothing more is dropped, as the few neighbours of one search may all lie in a smaller group."""
     duplicates: Pairs = {}
     leaks: Pairs = {}
     kept = _valid_positions(scan)
     while True:
         new_duplicates = _duplicates(_Samples(scan, kept))
         new_leaks = _leaks(_Samples(scan, kept), _Samples(other, _valid_positions(other))) if other else {}
-        if not new_duplicates and not new_leaks:
-            return Found(duplicates, leaks, kept)
         duplicates |= new_duplicates
         leaks |= new_leaks
-        kept = np.setdiff1d(kept, list(_dropped(new_duplicates, new_leaks)))
+        dropped = _dropped(new_duplicates, new_leaks, scan.rests)
+        if not dropped:
+            return Found(duplicates, leaks, kept)
+        kept = np.setdiff1d(kept, list(dropped))
 
 
 class _Samples(NamedTuple):
@@ -56,6 +57,9 @@ class _Samples(NamedTuple):
 def _duplicates(samples: _Samples) -> Pairs:
     scan, positions = samples
     originals = samples.first_with(scan.hashes[positions])
+    _, firsts, kinds = np.unique(scan.hashes[positions] ^ scan.rests[positions], return_index=True, return_inverse=True)
+    twins = positions[firsts[kinds]]  # with the same texts too
+    originals = np.where(twins != positions, twins, originals)
     is_copy = originals != positions
     pairs = _exact_pairs(originals[is_copy], positions[is_copy])
     distinct = samples.distinct_images()
@@ -71,11 +75,11 @@ def _leaks(own: _Samples, other: _Samples) -> Pairs:
     return found_back | _matches(own, other)
 
 
-def _dropped(duplicates: Pairs, leaks: Pairs) -> set[int]:
+def _dropped(duplicates: Pairs, leaks: Pairs, rests: Array) -> set[int]:
     """Drop a near duplicate only for one that stays, or a chain of them, such as a video, would leave one picture."""
     dropped = {own for own, _ in leaks}
     for (first, second), distance in sorted(duplicates.items()):
-        if distance is None or first not in dropped:
+        if rests[first] == rests[second] and (distance is None or first not in dropped):
             dropped.add(second)
     return dropped
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from itertools import islice
+from itertools import chain, islice
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -17,21 +17,42 @@ from anyrec.tools.auditing.findings import AuditReport
 MAX_PAIRS = 100  # in one section of the page
 MAX_COUNTS = 4  # of sizes or modes in one line
 THUMBNAIL_SIDE = 160
+MISLABELLED = "Duplicates whose labels differ"
+AGREEING = "Duplicates"
+STAYING = "One picture with several texts, which all stay"
 
 
 def totals(report: AuditReport) -> dict[str, int]:
-    """Return the number of findings of each kind, by its name."""
-    kinds = Counter(pair["kind"] for pair in report.duplicates)
-    mislabelled = [pair for pair in report.duplicates if pair["labels_differ"]]
+    """Return the number of findings of each kind, by a name that says what is counted."""
+    copies = [pair for pair in report.duplicates if not pair["texts_differ"]]
+    kinds = Counter(pair["kind"] for pair in copies)
     found = {
-        "exact duplicates": kinds["exact"],
-        "near duplicates": kinds["near"],
-        "with labels that differ": len(mislabelled),
+        "groups of duplicates": len(groups(copies)),
+        "pairs of exact duplicates": kinds["exact"],
+        "pairs of near duplicates": kinds["near"],
+        "pairs whose labels differ": sum(pair["labels_differ"] for pair in copies),
     }
+    if len(copies) < len(report.duplicates):
+        found["pairs that stay, as their texts differ"] = len(report.duplicates) - len(copies)
     if report.other:
-        found["leaks"] = len(report.leaks)
-    found["undecodable"] = len(report.undecodable)
+        found["leaked samples"] = len({pair["a"]["position"] for pair in report.leaks})
+    found["undecodable samples"] = len(report.undecodable)
     return found
+
+
+def groups(pairs: list[dict[str, Any]], *, are_leaks: bool = False) -> list[dict[str, Any]]:
+    """Return the first pair of each group of samples that pairs connect, with the group's number of `samples`."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    ends = [((False, pair["a"]["position"]), (are_leaks, pair["b"]["position"])) for pair in pairs]
+    samples = DisjointSet(chain.from_iterable(ends))
+    for one, other in ends:
+        samples.merge(one, other)
+    sizes = Counter(samples[sample] for sample in samples)
+    firsts: dict[Any, dict[str, Any]] = {}
+    for (one, _), pair in zip(ends, pairs, strict=True):
+        firsts.setdefault(samples[one], pair)
+    return [pair | {"samples": sizes[group]} for group, pair in firsts.items()]
 
 
 def exclusion_note(report: AuditReport) -> str:
@@ -70,17 +91,21 @@ def _count_and_example(keys: list[Any]) -> str:
 
 def html(report: AuditReport, source: Source, other: Source | None) -> str:
     """Return a page with charts, and the pairs side by side. The sources are those that were audited."""
-    mislabelled = [pair for pair in report.duplicates if pair["labels_differ"]]
-    agreeing = [pair for pair in report.duplicates if not pair["labels_differ"]]
     sections = []
     if other is not None:
-        sections.append(
-            _section("Leaks", report.leaks, source, other)._replace(sides=_sides(report.dataset, str(report.other)))
-        )
-    sections.append(_section("Duplicates whose labels differ", mislabelled, source, source))
-    sections.append(_section("Duplicates", agreeing, source, source))
+        leaks = _section("Leaks", groups(report.leaks, are_leaks=True), source, other)
+        sections.append(leaks._replace(sides=_sides(report.dataset, str(report.other))))
+    for title in (MISLABELLED, AGREEING, STAYING):
+        pairs = [pair for pair in report.duplicates if _title(pair) == title]
+        sections.append(_section(title, groups(pairs), source, source))
     note = exclusion_note(report).replace("`", "")
     return render("audit.html", report=report, totals=totals(report), note=note, facts=facts, sections=sections)
+
+
+def _title(pair: Mapping[str, Any]) -> str:
+    if pair["texts_differ"]:
+        return STAYING
+    return MISLABELLED if pair["labels_differ"] else AGREEING
 
 
 class _Section(NamedTuple):

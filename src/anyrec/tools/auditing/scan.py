@@ -1,7 +1,6 @@
 """Makes the audit's one pass over a dataset, for statistics and each sample's hash, signature and label."""
 
 import math
-import re
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,9 +11,10 @@ import xxhash
 
 from anyrec.codecs import field_values
 from anyrec.codecs.images import describe
-from anyrec.display.labels import class_name, single_label
+from anyrec.display.labels import class_name, main_label, named_schema, single_label
 from anyrec.errors import DataError
 from anyrec.imaging.as_image import as_image
+from anyrec.layouts.names import is_id_name
 from anyrec.schema import Array, Picture, kind_of
 from anyrec.sources.base import Source
 from anyrec.sources.decoding import to_samples
@@ -29,7 +29,6 @@ DISTINCTIVE_NUMBERS = 8
 DISTINCTIVE_LENGTH = 24
 CATEGORY_ROWS = 10  # content that this many rows share on average, such as a URL or a prompt, does not identify them
 NO_LABEL = -1
-_LABEL_OR_ID = re.compile(r"labels?(_.*)?|id|idx|index|key|u?uid|split|subset|fold", re.IGNORECASE)
 
 
 class _Decoded(NamedTuple):
@@ -54,6 +53,7 @@ class DatasetScan:
         fields: The statistics of each field that has images, arrays or numbers that are not finite.
         undecodable: The problem of each sample that cannot be read, by position.
         hashes: A hash of each sample's content.
+        rests: A hash of what each sample has beside its picture, such as a caption or a question.
         signatures: For each sample, what `near_duplicates` compares.
         has_signature: Whether each sample has one main image, and that is not blank.
         distinct_labels: The labels that occur, as texts or, where they are no texts or numbers, as hashes.
@@ -63,9 +63,15 @@ class DatasetScan:
     def __init__(self, source: Source) -> None:
         count = len(source)
         self.source = source
+        self.label_name, self.label_field = main_label(named_schema(source))
+        self._tags = {name for name, field in source.schema.items() if field.role == "label" or is_id_name(name)}
+        self._annotations = {
+            name for name, field in source.schema.items() if field.role not in (None, "image", "fixed")
+        }
         self.fields: dict[str, Statistics] = defaultdict(Statistics)
         self.undecodable: dict[int, str] = {}
         self.hashes = np.zeros(count, np.uint64)
+        self.rests = np.zeros(count, np.uint64)
         self._row_hashes = np.zeros(count, np.uint64)  # of all fields, where a sample has no image
         self.signatures = np.zeros((count, near_duplicates.SIGNATURE_SIZE), np.float16)
         self.has_signature = np.zeros(count, bool)
@@ -122,15 +128,14 @@ class DatasetScan:
         return images
 
     def _pictured(self, sample: Mapping[str, Any], images: Mapping[str, Array]) -> dict[str, Array]:
-        """Return the images that stand for a sample. Other arrays as large count too: a scan beside its 8-bit mask."""
+        """Return the largest images, which stand for a sample, and arrays as large: a scan beside its 8-bit mask."""
         if not images:
             return {}
-        if "image" in images:
-            return {"image": images["image"]}
-        smallest = min(math.prod(pixels.shape[:2]) for pixels in images.values())
-        masks = {name for name, field in self.source.schema.items() if field.mask}
-        arrays = {name: value for name, value in sample.items() if isinstance(value, np.ndarray) and name not in masks}
-        return {name: value for name, value in arrays.items() if value.size >= smallest} | dict(images)
+        arrays = {
+            name: value for name, value in sample.items() if kind_of(value) == "array" and name not in self._annotations
+        }
+        largest = max(pixels.size for pixels in images.values())
+        return {name: value for name, value in (arrays | dict(images)).items() if value.size >= largest}
 
     def _add_sample(
         self, position: int, decoded: _Decoded, images: Mapping[str, Array], pictured: Mapping[str, Array]
@@ -139,8 +144,10 @@ class DatasetScan:
         sample = decoded.sample
         if pictured:
             self.hashes[position] = _hash([_grey_as_one_channel(pictured[name]) for name in sorted(pictured)])
+            rest = sorted(sample.keys() - pictured.keys() - self._tags - self._annotations)
+            self.rests[position] = _hash([sample[name] for name in rest if kind_of(sample[name]) != "number"])
         else:
-            self.hashes[position], self._row_hashes[position] = _hashes_of_row(sample)
+            self.hashes[position], self._row_hashes[position] = _hashes_of_row(sample, self._tags)
         label = self._label_of(sample)
         moments = {
             name: moments_of(value)
@@ -157,13 +164,13 @@ class DatasetScan:
                     self.fields[name].add_moments(position, measured)
 
     def _label_of(self, sample: Mapping[str, Any]) -> str | int | None:
-        label = sample.get("label", sample.get("text"))
+        label = sample.get(self.label_name)
         if label is None:
             return None
         single = single_label(label)
         if single is None:
             return _hash([label])
-        return class_name(single, self.source.info.classes)
+        return class_name(single, self.label_field.classes)
 
     def _add_images(self, key: _StackKey, positions: Array, pixels: Array) -> None:
         count, height, width, _ = pixels.shape
@@ -188,12 +195,12 @@ def _mode(file: Picture) -> str:
     return f"{header.mode}, {header.bits} bits"
 
 
-def _hashes_of_row(sample: Mapping[str, Any]) -> tuple[int, int]:
+def _hashes_of_row(sample: Mapping[str, Any], tags: set[str]) -> tuple[int, int]:
     """Hash a sample without images: by all but its labels and ids, if that is distinctive, and by all its fields."""
     names = sorted(sample)
-    content = [sample[name] for name in names if not _LABEL_OR_ID.fullmatch(name)]
+    content = [sample[name] for name in names if name not in tags]
     own = _hash(content)
-    whole = _hash([str(own), names, *(sample[name] for name in names if _LABEL_OR_ID.fullmatch(name))])
+    whole = _hash([str(own), names, *(sample[name] for name in names if name in tags)])
     if any(map(_is_distinctive, content)):
         return own, whole
     return whole, whole
