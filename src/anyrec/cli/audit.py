@@ -41,10 +41,10 @@ def audit(
 
 
 def _print_audit(report: "AuditReport") -> None:
-    from anyrec.tools.auditing.report import exclusion_note, groups
+    from anyrec.tools.auditing.report import copies, exclusion_note, groups
 
     output.table(_summary(report))
-    _print_pairs("duplicate", groups([pair for pair in report.duplicates if not pair["texts_differ"]]))
+    _print_pairs("duplicate", groups(copies(report)))
     _print_pairs("leak", groups(report.leaks, are_leaks=True))
     for finding in report.undecodable[:LISTED]:
         output.say(finding["problem"])

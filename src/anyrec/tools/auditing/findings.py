@@ -1,5 +1,6 @@
 """Runs an audit, and puts what it finds into a report."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from anyrec.keys import printable
 from anyrec.schema import Array
 from anyrec.sources.base import Source
 from anyrec.tools.auditing.pairs import Pairs, find_pairs
-from anyrec.tools.auditing.scan import NO_LABEL, DatasetScan
+from anyrec.tools.auditing.scan import DatasetScan
 from anyrec.tools.auditing.statistics import Statistics
 from anyrec.tools.exclusions import files_fingerprint
 
@@ -94,7 +95,7 @@ def _describe_pairs(pairs: Pairs, scan_a: DatasetScan, scan_b: DatasetScan) -> l
     comparable = bool(scan_a.label_field.classes) == bool(scan_b.label_field.classes)
     found = []
     for (a, b), distance in sorted(pairs.items()):
-        labels = scan_a.label(a), scan_b.label(b)
+        labels = scan_a.labels[a], scan_b.labels[b]
         found.append(
             {
                 "kind": "exact" if distance is None else "near",
@@ -109,7 +110,7 @@ def _describe_pairs(pairs: Pairs, scan_a: DatasetScan, scan_b: DatasetScan) -> l
 
 
 def _describe_sample(scan: DatasetScan, position: int) -> dict[str, Any]:
-    label = scan.label(position)
+    label = scan.labels[position]
     if not isinstance(label, str):  # a hash would tell the reader nothing
         label = None
     return _identify(scan.source, position) | {"label": label}
@@ -122,14 +123,11 @@ def _class_counts(scan: DatasetScan) -> dict[str, int]:
     field = scan.label_field
     if not holds_labels(field):
         return {}
-    if field.kind != "text" and any(
-        "." in str(label) for label in set(scan.distinct_labels) - set(field.classes or ())
-    ):
+    counts: Counter[Any] = Counter(label for label in scan.labels if label is not None)
+    if field.kind != "text" and any("." in str(label) for label in counts.keys() - set(field.classes or ())):
         return {}  # the targets of a regression
-    totals = np.bincount(scan.label_codes[scan.label_codes != NO_LABEL], minlength=len(scan.distinct_labels))
-    counts: dict[Any, int] = dict(zip(scan.distinct_labels, totals.tolist(), strict=True))
     names = [*(field.classes or ()), *natsorted(counts)]
-    return {name: counts.get(name, 0) for name in names}
+    return {name: counts[name] for name in names}
 
 
 def _describe_field(source: Source, statistics: Statistics) -> dict[str, Any]:

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import chain, islice
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from anyrec.display.pages import render
-from anyrec.display.tiles import Thumbnail, tiles
+from anyrec.display.tiles import tiles
 from anyrec.schema import evenly_spaced
 from anyrec.sources.base import Source
 from anyrec.tools.auditing.findings import AuditReport
@@ -17,27 +17,28 @@ from anyrec.tools.auditing.findings import AuditReport
 MAX_PAIRS = 100  # in one section of the page
 MAX_COUNTS = 4  # of sizes or modes in one line
 THUMBNAIL_SIDE = 160
-MISLABELLED = "Duplicates whose labels differ"
-AGREEING = "Duplicates"
-STAYING = "One picture with several texts, which all stay"
 
 
 def totals(report: AuditReport) -> dict[str, int]:
     """Return the number of findings of each kind, by a name that says what is counted."""
-    copies = [pair for pair in report.duplicates if not pair["texts_differ"]]
-    kinds = Counter(pair["kind"] for pair in copies)
+    kinds = Counter(pair["kind"] for pair in copies(report))
     found = {
-        "groups of duplicates": len(groups(copies)),
+        "groups of duplicates": len(groups(copies(report))),
         "pairs of exact duplicates": kinds["exact"],
         "pairs of near duplicates": kinds["near"],
-        "pairs whose labels differ": sum(pair["labels_differ"] for pair in copies),
+        "pairs whose labels differ": sum(pair["labels_differ"] for pair in copies(report)),
     }
-    if len(copies) < len(report.duplicates):
-        found["pairs that stay, as their texts differ"] = len(report.duplicates) - len(copies)
+    if kinds.total() < len(report.duplicates):
+        found["pairs that stay, as their texts differ"] = len(report.duplicates) - kinds.total()
     if report.other:
         found["leaked samples"] = len({pair["a"]["position"] for pair in report.leaks})
     found["undecodable samples"] = len(report.undecodable)
     return found
+
+
+def copies(report: AuditReport) -> list[dict[str, Any]]:
+    """Return the pairs of duplicates, without those that only share their picture."""
+    return [pair for pair in report.duplicates if not pair["texts_differ"]]
 
 
 def groups(pairs: list[dict[str, Any]], *, are_leaks: bool = False) -> list[dict[str, Any]]:
@@ -49,10 +50,8 @@ def groups(pairs: list[dict[str, Any]], *, are_leaks: bool = False) -> list[dict
     for one, other in ends:
         samples.merge(one, other)
     sizes = Counter(samples[sample] for sample in samples)
-    firsts: dict[Any, dict[str, Any]] = {}
-    for (one, _), pair in zip(ends, pairs, strict=True):
-        firsts.setdefault(samples[one], pair)
-    return [pair | {"samples": sizes[group]} for group, pair in firsts.items()]
+    roots = [samples[one] for one, _ in ends]
+    return [pair | {"samples": sizes.pop(root)} for root, pair in zip(roots, pairs, strict=True) if root in sizes]
 
 
 def exclusion_note(report: AuditReport) -> str:
@@ -91,45 +90,31 @@ def _count_and_example(keys: list[Any]) -> str:
 
 def html(report: AuditReport, source: Source, other: Source | None) -> str:
     """Return a page with charts, and the pairs side by side. The sources are those that were audited."""
-    sections = []
-    if other is not None:
-        leaks = _section("Leaks", groups(report.leaks, are_leaks=True), source, other)
-        sections.append(leaks._replace(sides=_sides(report.dataset, str(report.other))))
-    for title in (MISLABELLED, AGREEING, STAYING):
-        pairs = [pair for pair in report.duplicates if _title(pair) == title]
-        sections.append(_section(title, groups(pairs), source, source))
+    mislabelled = [pair for pair in copies(report) if pair["labels_differ"]]
+    agreeing = [pair for pair in copies(report) if not pair["labels_differ"]]
+    staying = [pair for pair in report.duplicates if pair["texts_differ"]]
+    compared = source if other is None else other
+    sections = [
+        _section("Leaks", groups(report.leaks, are_leaks=True), source, compared),
+        _section("Duplicates whose labels differ", groups(mislabelled), source, source),
+        _section("Duplicates", groups(agreeing), source, source),
+        _section("One picture with several texts, which all stay", groups(staying), source, source),
+    ]
     note = exclusion_note(report).replace("`", "")
     return render("audit.html", report=report, totals=totals(report), note=note, facts=facts, sections=sections)
 
 
-def _title(pair: Mapping[str, Any]) -> str:
-    if pair["texts_differ"]:
-        return STAYING
-    return MISLABELLED if pair["labels_differ"] else AGREEING
-
-
-class _Section(NamedTuple):
-    title: str
-    total: int
-    sides: tuple[str, str] | None  # the datasets' names, where they are two
-    pairs: list[tuple[dict[str, Any], Thumbnail, Thumbnail]]
-
-
-def _section(title: str, pairs: list[dict[str, Any]], source_a: Source, source_b: Source) -> _Section:
-    """Choose pairs from all over the range of distances, and draw them."""
+def _section(title: str, pairs: list[dict[str, Any]], source_a: Source, source_b: Source) -> tuple[Any, ...]:
+    """Draw pairs from all over the range of distances. Return them after the title, total and the sides' names."""
     ordered = sorted(pairs, key=lambda pair: pair["distance"])
     chosen = [ordered[at] for at in evenly_spaced(len(pairs), MAX_PAIRS)]
-    left = _thumbnails(source_a, [pair["a"] for pair in chosen])
-    right = _thumbnails(source_b, [pair["b"] for pair in chosen])
-    return _Section(title, len(pairs), None, list(zip(chosen, left, right, strict=True)))
+    left = tiles(source_a, np.array([pair["a"]["position"] for pair in chosen], np.int64), THUMBNAIL_SIDE)
+    right = tiles(source_b, np.array([pair["b"]["position"] for pair in chosen], np.int64), THUMBNAIL_SIDE)
+    sides = _sides(source_a.info.name, source_b.info.name)
+    return title, len(pairs), sides, list(zip(chosen, left, right, strict=True))
 
 
-def _sides(one: str, other: str) -> tuple[str, str]:
-    """Return two datasets' names without the folders that they share."""
+def _sides(one: str, other: str) -> list[str]:
+    """Return two datasets' names without the folders that they share, or none for one dataset."""
     shared = commonprefix([one, other]).rfind("/") + 1  # noqa: RUF071
-    return one[shared:], other[shared:]
-
-
-def _thumbnails(source: Source, samples: list[dict[str, Any]]) -> list[Thumbnail]:
-    positions = np.array([sample["position"] for sample in samples], np.int64)
-    return tiles(source, positions, THUMBNAIL_SIDE)
+    return [name[shared:] for name in (one, other) if one != other]

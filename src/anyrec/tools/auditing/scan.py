@@ -1,6 +1,7 @@
 """Makes the audit's one pass over a dataset, for statistics and each sample's hash, signature and label."""
 
 import math
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -28,7 +29,6 @@ GREY_PROBE_STEP = 8
 DISTINCTIVE_NUMBERS = 8
 DISTINCTIVE_LENGTH = 24
 CATEGORY_ROWS = 10  # content that this many rows share on average, such as a URL or a prompt, does not identify them
-NO_LABEL = -1
 
 
 class _Decoded(NamedTuple):
@@ -56,8 +56,7 @@ class DatasetScan:
         rests: A hash of what each sample has beside its picture, such as a caption or a question.
         signatures: For each sample, what `near_duplicates` compares.
         has_signature: Whether each sample has one main image, and that is not blank.
-        distinct_labels: The labels that occur, as texts or, where they are no texts or numbers, as hashes.
-        label_codes: For each sample, an index into `distinct_labels`, or NO_LABEL.
+        labels: Each sample's label as a text, or as a hash where it is no text or number, or None.
     """
 
     def __init__(self, source: Source) -> None:
@@ -75,22 +74,13 @@ class DatasetScan:
         self._row_hashes = np.zeros(count, np.uint64)  # of all fields, where a sample has no image
         self.signatures = np.zeros((count, near_duplicates.SIGNATURE_SIZE), np.float16)
         self.has_signature = np.zeros(count, bool)
-        self.label_codes = np.full(count, NO_LABEL)
-        self._code_of_label: dict[str | int, int] = {}
+        self.labels: list[str | int | None] = [None] * count
         self._lock = threading.Lock()
         for _ in in_slices(source, np.arange(count), self._scan_slice, "auditing"):
             pass
-        self.distinct_labels = list(self._code_of_label)
         rows = np.flatnonzero(self._row_hashes)
         if CATEGORY_ROWS * len(np.unique(self.hashes[rows])) <= len(rows):
             self.hashes[rows] = self._row_hashes[rows]
-
-    def label(self, position: int) -> str | int | None:
-        """Return a sample's entry of `distinct_labels`, or None if it has no label."""
-        code = int(self.label_codes[position])
-        if code == NO_LABEL:
-            return None
-        return self.distinct_labels[code]
 
     def _scan_slice(self, positions: Array, pool: Pool) -> None:
         results = each_or_error(lambda part: self._decode(part, pool), positions)
@@ -120,20 +110,14 @@ class DatasetScan:
         return decoded
 
     def _images_of(self, sample: Mapping[str, Any]) -> dict[str, Array]:
-        images = {}
-        for name, value in sample.items():
-            pixels = as_image(value, self.source.schema.get(name))
-            if pixels is not None:
-                images[name] = pixels
-        return images
+        found = {name: as_image(value, self.source.schema.get(name)) for name, value in sample.items()}
+        return {name: pixels for name, pixels in found.items() if pixels is not None}
 
     def _pictured(self, sample: Mapping[str, Any], images: Mapping[str, Array]) -> dict[str, Array]:
         """Return the largest images, which stand for a sample, and arrays as large: a scan beside its 8-bit mask."""
         if not images:
             return {}
-        arrays = {
-            name: value for name, value in sample.items() if kind_of(value) == "array" and name not in self._annotations
-        }
+        arrays = {name: sample[name] for name in sample.keys() - self._annotations if kind_of(sample[name]) == "array"}
         largest = max(pixels.size for pixels in images.values())
         return {name: value for name, value in (arrays | dict(images)).items() if value.size >= largest}
 
@@ -148,15 +132,13 @@ class DatasetScan:
             self.rests[position] = _hash([sample[name] for name in rest if kind_of(sample[name]) != "number"])
         else:
             self.hashes[position], self._row_hashes[position] = _hashes_of_row(sample, self._tags)
-        label = self._label_of(sample)
+        self.labels[position] = self._label_of(sample)
         moments = {
             name: moments_of(value)
             for name, value in sample.items()
             if name not in images and kind_of(value) in ("array", "number")
         }
         with self._lock:
-            if label is not None:
-                self.label_codes[position] = self._code_of_label.setdefault(label, len(self._code_of_label))
             for name, mode in decoded.modes.items():
                 self.fields[name].modes[mode] += 1
             for name, measured in moments.items():
@@ -170,7 +152,7 @@ class DatasetScan:
         single = single_label(label)
         if single is None:
             return _hash([label])
-        return class_name(single, self.label_field.classes)
+        return sys.intern(class_name(single, self.label_field.classes))  # one copy for all its samples
 
     def _add_images(self, key: _StackKey, positions: Array, pixels: Array) -> None:
         count, height, width, _ = pixels.shape
