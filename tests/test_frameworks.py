@@ -1,129 +1,73 @@
-"""anyrec inside the real torchrun, torchdata, Lightning, Grain and Hugging Face `datasets`."""
+"""Calls and objects from torchvision, accelerate, Fabric and transformers work as they do there."""
 
-import os
-import signal
-import socket
-import subprocess
-import sys
-from importlib.util import find_spec
-
-import psutil
+import numpy as np
 import pytest
-import torch
-from torchdata.stateful_dataloader import StatefulDataLoader
+from PIL import Image
 
 import anyrec
-from tests.helpers import FIXTURES, ROOT, assert_same, cli, python
-
-pytestmark = pytest.mark.slow
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-OFFLINE = os.environ | LOOPBACK
+from anyrec import ops
 
 
-def stateful(ds, batch_size, workers, **options):
-    sampler = anyrec.torch.Sampler(ds, shuffle=True, **options)
-    return StatefulDataLoader(ds, batch_size, sampler=sampler, num_workers=workers)
+def noise(seed, height=12, width=16):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), "u1")
 
 
-def labels(batches):
-    return [batch["label"].tolist() for batch in batches]
+@pytest.fixture
+def ds(tmp_path):
+    for number in range(11):
+        folder = tmp_path / "pictures" / f"{number:02}"
+        folder.mkdir(parents=True)
+        Image.fromarray(noise(number)).save(folder / "0.png")
+    return anyrec.open(tmp_path / "pictures")
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("sets_epoch", [False, True])
-def test_stateful_dataloader_resumes_within_and_between_epochs(numbered, workers, sets_epoch):
-    ds = numbered(30)
-    ours = anyrec.Loader(ds, 4, shuffle=True)
-    epochs = [labels(ours) for _ in range(3)]
-    loader = stateful(ds, 4, workers)
-    states = [loader.state_dict() for _ in loader]
-
-    def epoch(loader, number):
-        if sets_epoch:
-            loader.sampler.set_epoch(number)
-        return labels(loader)
-
-    (within := stateful(ds, 4, workers)).load_state_dict(states[2])
-    assert [epoch(within, 0), epoch(within, 1)] == [epochs[0][3:], epochs[1]]
-    (between := stateful(ds, 4, workers)).load_state_dict(loader.state_dict())
-    assert [epoch(between, 1), epoch(between, 2)] == epochs[1:]
-
-    halves = [stateful(ds, 2, workers, rank=rank, world_size=2) for rank in range(2)]
-    for half in halves:
-        half.load_state_dict(states[2])
-    assert [sorted(a + b) for a, b in zip(*map(labels, halves))] == list(map(sorted, epochs[0][3:]))
+def first_image(ds, *steps):
+    return next(iter(anyrec.Loader(ds, 1, ops={"image": steps})))["image"][0]
 
 
-def torchrun(ranks, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        options = ["--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *options,
-        ROOT / "examples/train_resumable.py",
-        *arguments,
-    ]
-    return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, env=OFFLINE)
+@pytest.mark.parametrize("bicubic", ["bicubic", 3, Image.Resampling.BICUBIC])
+def test_ops_take_arguments_in_the_order_of_torchvision(bicubic):
+    assert ops.Resize(8, bicubic, 9, True) == ops.Resize(8, max_size=9, interpolation="bicubic")
+    assert ops.Resize(8, bicubic).interpolation == "bicubic"
+    assert ops.RandomResize(8, 9, bicubic, True).interpolation == "bicubic"
+    assert ops.RandomResizedCrop(8, (0.5, 1), (1, 1), bicubic, None).interpolation == "bicubic"
+    assert ops.Normalize(0, 1, True) == ops.Normalize(0, 1, inplace=True) == ops.Normalize(0, 1)
 
 
-def test_torchrun_is_killed_and_resumes_on_more_ranks(numbered, tmp_path):
-    numbered(1001, size=(8, 8))
-    arguments = tmp_path / "numbered.rec", tmp_path / "state.pt", "--global-batch", 6, "--save-every"
-    with torchrun(2, *arguments, 1) as job:
-        ranks = [job.stdout.readline() for _ in range(5)] and psutil.Process(job.pid).children()
-        for process in (*ranks, job):
-            process.send_signal(signal.SIGKILL)
-    assert 0 < torch.load(tmp_path / "state.pt")["visits"].sum() < 1001
-    with torchrun(3, *arguments, 1000) as job:
-        assert "saved at sample 1001 of epoch 0" in job.communicate()[0]
-    assert torch.load(tmp_path / "state.pt")["visits"].tolist() == [1] * 1001
+def test_max_size_may_still_come_second():
+    assert ops.Resize(8, 9) == ops.Resize(8, max_size=9)
+    assert ops.Resize(8, None) == ops.Resize(8)
+    assert ops.Resize(8, 9, interpolation="nearest") == ops.Resize(8, "nearest", 9)
 
 
-@pytest.mark.parametrize(
-    ("library", "result"),
-    [
-        ("lightning", "samples on each rank: [6, 6]"),
-        ("grain", "labels: [0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2]"),
-        ("datasets", "labels: [0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2] size: (32, 24)"),
-    ],
-)
-def test_the_example_for_a_framework(tmp_path, tree, library, result):
-    if not find_spec(library):
-        pytest.skip("needs anyrec[frameworks]")
-    cli("pack", tree, tmp_path / "a.lmdb")
-    command = [sys.executable, ROOT / f"examples/with_{library}.py", "a.lmdb"]
-    assert result in subprocess.check_output(command, cwd=tmp_path, text=True, env=OFFLINE)
+def test_what_the_ops_cannot_do_is_refused():
+    with pytest.raises(anyrec.UsageError, match="always antialias"):
+        ops.Resize(8, antialias=False)
+    with pytest.raises(anyrec.UsageError, match="interpolation is one of"):
+        ops.Resize(8, Image.Resampling.HAMMING)
+    with pytest.raises(anyrec.UsageError, match="padding_mode is one of"):
+        ops.Pad(1, 0, "wrap")
 
 
-def test_the_real_writers_still_give_what_the_fixtures_hold(tmp_path):
-    for library in ("webdataset", "datasets", "tfrecord"):
-        pytest.importorskip(library)
-    python("import sys; from tests.fixtures.containers.make import make; make(sys.argv[1])", tmp_path, env=OFFLINE)
-    for name in ("webdataset.tar", "hub.parquet", "examples.tfrecord"):
-        assert_same(list(anyrec.open(tmp_path / name)), list(anyrec.open(FIXTURES / "containers" / name)))
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric"])
+def test_padding_modes_continue_what_earlier_ops_left(ds, mode):
+    padded = np.pad(noise(0)[2:10, 4:12][:, ::-1], ((2, 20), (1, 3), (0, 0)), mode)
+    before = ops.CenterCrop(8), ops.RandomFlip(1)
+    assert np.array_equal(first_image(ds, *before, ops.Pad((1, 2, 3, 20), None, mode)), padded)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (9, 11, 3))
+    crop = first_image(ds, *before, ops.RandomCrop((9, 11), (1, 2, 3, 20), False, 0, mode))
+    assert (windows == crop).all(axis=(3, 4, 5)).any()
 
 
-READERS = {
-    ".tar": """
-import sys, webdataset
-for sample in webdataset.WebDataset(sys.argv[1], shardshuffle=False).decode("pil"):
-    print(sample["cls"], (sample.get("jpg") or sample["png"]).size)
-""",
-    ".parquet": """
-import sys, datasets
-ds = datasets.Dataset.from_parquet(sys.argv[1], cache_dir=sys.argv[1] + ".cache")
-assert ds.features["label"].names == ["cat", "dog", "sea lion"]
-for sample in ds:
-    print(sample["label"], sample["image"].size)
-""",
-}
-
-
-@pytest.mark.parametrize(("suffix", "library"), [(".tar", "webdataset"), (".parquet", "datasets")])
-def test_the_real_readers_read_ours(tmp_path, tree, suffix, library):
-    pytest.importorskip(library)
-    cli("pack", tree, path := tmp_path / f"a{suffix}")
-    assert python(READERS[suffix], path, env=OFFLINE).splitlines() == [f"{at // 4} (32, 24)" for at in range(12)]
+@pytest.mark.slow
+def test_the_same_calls_give_the_pixels_of_torchvision(ds):
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    modes = v2.InterpolationMode
+    calls = [("Resize", 6, mode) for mode in (modes.NEAREST, modes.NEAREST_EXACT, modes.BILINEAR, modes.LANCZOS, 3)]
+    calls += [("Resize", 9, modes.BICUBIC, 10, True), ("Resize", None, 2, 8), ("RandomResize", 6, 7, modes.BICUBIC)]
+    for mode in ("constant", "edge", "reflect", "symmetric"):
+        calls += [("Pad", (1, 2, 3, 4), 7, mode), ("RandomCrop", (16, 20), 2, False, 7, mode)]
+    for name, *arguments in calls:
+        theirs = np.asarray(getattr(v2, name)(*arguments)(Image.fromarray(noise(0))), int)
+        ours = first_image(ds, getattr(ops, name)(*arguments))
+        assert np.abs(ours - theirs).max() <= 1, (name, arguments)

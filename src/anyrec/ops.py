@@ -5,7 +5,8 @@ import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
+from functools import wraps
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar, cast, get_args
 
 import numpy as np
 
@@ -20,8 +21,11 @@ Interpolation: TypeAlias = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 Colour: TypeAlias = float | Sequence[float]
 Fill: TypeAlias = Colour | Mapping[str, Colour]
 Padding: TypeAlias = int | Sequence[int]
+PaddingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric"]
+Method = TypeVar("Method", bound=Callable[..., None])
 
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by their constants
 
 
 class CropResize(NamedTuple):
@@ -60,6 +64,7 @@ class Op(ABC):
         resizes: Whether the op gives the fields of a group one size, whatever their scales.
         interpolation: How images are resized. Masks always take the nearest neighbour.
         fill: The value of pixels outside the image: a number, one for each channel, or a dict of those by field.
+        padding_mode: "constant" for `fill`, or how the image goes on: "edge", "reflect" or "symmetric".
 
     Example:
         >>> class TopHalf(anyrec.Op):
@@ -73,6 +78,7 @@ class Op(ABC):
     resizes: ClassVar[bool] = False
     interpolation: Interpolation = "bilinear"
     fill: Fill = 0
+    padding_mode: PaddingMode = "constant"
 
     @abstractmethod
     def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
@@ -89,41 +95,63 @@ class Op(ABC):
         return f"{type(self).__name__}({options})"
 
 
-@dataclass(frozen=True)
+def _or_max_size_second(init: Method) -> Method:
+    """Take a second argument that is no interpolation as `max_size`, which had that place up to 0.2.0."""
+
+    @wraps(init)
+    def either(self: Op, *given: Any, **options: Any) -> None:
+        may_be_size = len(given) == 2 and isinstance(given[1], numbers.Integral | None) and "max_size" not in options
+        if may_be_size and given[1] not in range(len(PILLOW_FILTERS)):
+            return init(self, given[0], max_size=given[1], **options)
+        return init(self, *given, **options)
+
+    return cast(Method, either)
+
+
+@dataclass(frozen=True, init=False)
 class Resize(Op):
     """Resize an image, with antialiasing.
 
     Args:
-        size: The shorter side, where the longer keeps the ratio, or (height, width).
+        size: The shorter side, where the longer keeps the ratio, or (height, width). None leaves it to `max_size`.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or torchvision's or Pillow's constant for one.
         max_size: A limit for the longer side, where `size` is the shorter.
-        interpolation: "bilinear", "bicubic", "lanczos" or "nearest".
+        antialias: As in torchvision, but False is refused.
 
     Example:
         >>> next(iter(anyrec.Loader(ds, 4, ops={"image": anyrec.ops.Resize(12)})))["image"].shape
         (4, 12, 16, 3)
     """
 
-    size: int | Sequence[int]
-    max_size: int | None = None
-    interpolation: Interpolation = field(default="bilinear", kw_only=True)
+    size: int | tuple[int, ...] | None
+    max_size: int | None
+    interpolation: Interpolation
     resizes = True
 
-    def __post_init__(self) -> None:
-        _check_interpolation(self.interpolation)
-        sides = _sides(self.size)
-        if self.max_size is not None and (len(sides) == 2 or self.max_size <= sides[0]):
-            raise UsageError(f"max_size={self.max_size} needs a single, smaller size, not {self.size}")
-        if len(sides) == 2:
-            object.__setattr__(self, "size", sides)
-        else:
-            object.__setattr__(self, "size", sides[0])
+    @_or_max_size_second
+    def __init__(
+        self,
+        size: int | Sequence[int] | None,
+        interpolation: Any = "bilinear",
+        max_size: int | None = None,
+        antialias: bool | None = True,
+    ) -> None:
+        vars(self).update(size=size, max_size=max_size, interpolation=_filter(interpolation, antialias))
+        if size is None:
+            _sides(max_size)
+            return
+        sides = _sides(size)
+        if max_size is not None and (len(sides) == 2 or _sides(max_size) <= sides):
+            raise UsageError(f"max_size={max_size} needs a single, smaller size, not {size}")
+        vars(self).update(size=sides if len(sides) == 2 else sides[0])
 
     def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
-        if not isinstance(self.size, int):
+        if isinstance(self.size, tuple):
             return CropResize(0, 0, height, width, self.size[0], self.size[1])
-        short = self.size
-        long = int(short * max(height, width) / min(height, width))
-        if self.max_size is not None and long > self.max_size:
+        short, long = sorted((height, width))
+        if self.size:
+            short, long = self.size, int(self.size * long / short)
+        if self.max_size and (long > self.max_size or not self.size):
             short = max(1, int(self.max_size * short / long))
             long = self.max_size
         if height < width:
@@ -163,7 +191,8 @@ class RandomResizedCrop(Op):
         size: The result's side, or its (height, width).
         scale: The least and the most of the image's area that the box covers.
         ratio: The least and the most that the box's width is of its height.
-        interpolation: "bilinear", "bicubic", "lanczos" or "nearest".
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or torchvision's or Pillow's constant for one.
+        antialias: As in torchvision, but False is refused.
 
     Example:
         >>> crop = anyrec.ops.RandomResizedCrop(224, scale=(0.5, 1.0))
@@ -185,9 +214,10 @@ class RandomResizedCrop(Op):
         size: int | Sequence[int],
         scale: tuple[float, float] = (0.08, 1.0),
         ratio: tuple[float, float] = (3 / 4, 4 / 3),
-        interpolation: Interpolation = "bilinear",
+        interpolation: Any = "bilinear",
+        antialias: bool | None = True,
     ) -> None:
-        _check_interpolation(interpolation)
+        interpolation = _filter(interpolation, antialias)
         if not (0 <= scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1]):
             raise UsageError(f"scale and ratio are positive (least, most) pairs, not {scale} and {ratio}")
         vars(self).update(size=_pair(size), scale=tuple(scale), ratio=tuple(ratio), interpolation=interpolation)
@@ -245,14 +275,15 @@ class RandomFlip(Op):
         return CropResize(0, 0, height, width, height, width, flips and not self.vertical, flips and self.vertical)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class RandomResize(Op):
     """Resize an image to a random shorter side.
 
     Args:
         min_size: The least shorter side.
         max_size: One more than the greatest.
-        interpolation: "bilinear", "bicubic", "lanczos" or "nearest".
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", or torchvision's or Pillow's constant for one.
+        antialias: As in torchvision, but False is refused.
 
     Example:
         >>> next(iter(anyrec.Loader(ds, 4, ops={"image": anyrec.ops.RandomResize(12, 13)})))["image"].shape
@@ -265,10 +296,12 @@ class RandomResize(Op):
     draws = 1
     resizes = True
 
-    def __post_init__(self) -> None:
-        _check_interpolation(self.interpolation)
-        if _sides(self.min_size) >= _sides(self.max_size):
-            raise UsageError(f"min_size is less than max_size, unlike {self.min_size} and {self.max_size}")
+    def __init__(
+        self, min_size: int, max_size: int, interpolation: Any = "bilinear", antialias: bool | None = True
+    ) -> None:
+        if _sides(min_size) >= _sides(max_size):
+            raise UsageError(f"min_size is less than max_size, unlike {min_size} and {max_size}")
+        vars(self).update(min_size=min_size, max_size=max_size, interpolation=_filter(interpolation, antialias))
 
     def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
         return Resize(self.min_size + int(random[0] * (self.max_size - self.min_size))).step(height, width, ())
@@ -281,6 +314,7 @@ class Pad(Op):
     Args:
         padding: The pixels on all sides, or (left and right, top and bottom), or (left, top, right, bottom).
         fill: The border's value: a number, one for each channel, or a dict of those by field.
+        padding_mode: "constant" for `fill`, or "edge", "reflect" or "symmetric". Boxes and points are not repeated.
 
     Example:
         >>> next(iter(anyrec.Loader(ds, 4, ops={"image": anyrec.ops.Pad((1, 2))})))["image"].shape
@@ -289,9 +323,10 @@ class Pad(Op):
 
     padding: tuple[int, ...]
     fill: Fill = field(default=0, hash=False)
+    padding_mode: PaddingMode = "constant"
 
-    def __init__(self, padding: Padding, fill: Fill = 0) -> None:
-        vars(self).update(padding=_borders(padding), fill=fill)
+    def __init__(self, padding: Padding, fill: Fill | None = 0, padding_mode: PaddingMode = "constant") -> None:
+        vars(self).update(padding=_borders(padding), **_outside(fill, padding_mode))
 
     def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
         left, top, right, bottom = self.padding
@@ -308,6 +343,7 @@ class RandomCrop(Op):
         padding: A border to put around the image first, as in `Pad`.
         pad_if_needed: Pad an image that is too small, which is otherwise an error.
         fill: The padding's value: a number, one for each channel, or a dict of those by field.
+        padding_mode: As in `Pad`.
 
     Example:
         >>> next(iter(anyrec.Loader(ds, 4, ops={"image": anyrec.ops.RandomCrop(32, padding=4)})))["image"].shape
@@ -318,12 +354,19 @@ class RandomCrop(Op):
     padding: tuple[int, ...]
     pad_if_needed: bool
     fill: Fill = field(default=0, hash=False)
+    padding_mode: PaddingMode = "constant"
     draws = 2
 
     def __init__(
-        self, size: int | Sequence[int], padding: Padding | None = None, pad_if_needed: bool = False, fill: Fill = 0
+        self,
+        size: int | Sequence[int],
+        padding: Padding | None = None,
+        pad_if_needed: bool = False,
+        fill: Fill | None = 0,
+        padding_mode: PaddingMode = "constant",
     ) -> None:
-        vars(self).update(size=_pair(size), padding=_borders(padding or 0), pad_if_needed=pad_if_needed, fill=fill)
+        vars(self).update(size=_pair(size), padding=_borders(padding or 0), pad_if_needed=pad_if_needed)
+        vars(self).update(_outside(fill, padding_mode))
 
     def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
         left, top, right, bottom = self.padding
@@ -346,6 +389,7 @@ class Normalize:
         mean: What is subtracted: a number, or one for each channel.
         std: What is then divided by.
         dtype: The result's type, from numpy or torch or by name. bfloat16 needs `anyrec.torch.Loader`.
+        inplace: torchvision's option, which changes nothing here. It may also stand in the place of `dtype`.
 
     Example:
         >>> images = next(iter(anyrec.Loader(ds, 4, ops={"image": anyrec.ops.Normalize(0.5, 0.5)})))["image"]
@@ -357,7 +401,9 @@ class Normalize:
     std: tuple[float, ...]
     dtype: str
 
-    def __init__(self, mean: Colour, std: Colour, dtype: Any = "float32") -> None:
+    def __init__(self, mean: Colour, std: Colour, dtype: Any = "float32", *, inplace: bool = False) -> None:
+        if isinstance(dtype, bool):
+            dtype = "float32"
         means, stds = (tuple(np.ravel(values).astype(float).tolist()) for values in (mean, std))
         name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
         if name not in FLOAT_TYPES:
@@ -391,9 +437,23 @@ class Apply:
             raise UsageError(f"Apply takes a function of one argument, or a transform's instance, not {self.fn!r}")
 
 
-def _check_interpolation(name: object) -> None:
-    if name not in get_args(Interpolation):
-        raise UsageError(f"interpolation is one of {get_args(Interpolation)}, not {name!r}")
+def _filter(interpolation: Any, antialias: bool | None) -> str:
+    """Return the name of an interpolation, which may be torchvision's or Pillow's constant."""
+    if antialias not in (True, None):
+        raise UsageError("the ops always antialias, as Pillow does; leave antialias out, or Apply torchvision's own op")
+    name = getattr(interpolation, "value", interpolation)
+    if type(name) is int and name in range(len(PILLOW_FILTERS)):
+        name = PILLOW_FILTERS[name]
+    if name not in (*get_args(Interpolation), "nearest-exact"):
+        raise UsageError(f"interpolation is one of {get_args(Interpolation)}, not {interpolation!r}")
+    return str(name).removesuffix("-exact")
+
+
+def _outside(fill: Fill | None, mode: PaddingMode) -> dict[str, Any]:
+    """Return the options that say what lies outside an image."""
+    if mode not in get_args(PaddingMode):
+        raise UsageError(f"padding_mode is one of {get_args(PaddingMode)}, not {mode!r}")
+    return {"fill": 0 if fill is None else fill, "padding_mode": mode}
 
 
 def _borders(padding: Padding) -> tuple[int, ...]:
@@ -411,9 +471,9 @@ def _margin(spare: int) -> int:
     return math.ceil(spare / 2)
 
 
-def _sides(size: int | Sequence[int]) -> tuple[int, ...]:
+def _sides(size: Any) -> tuple[int, ...]:
     sides = list(size) if isinstance(size, Sequence) else [size]
-    if len(sides) not in (1, 2) or not all(isinstance(side, numbers.Integral) and side > 0 for side in sides):
+    if len(sides) not in (1, 2) or not all(isinstance(side, numbers.Integral) and int(side) > 0 for side in sides):
         raise UsageError(f"a size is a positive int or (height, width), not {size!r}")
     return tuple(int(side) for side in sides)
 

@@ -11,7 +11,7 @@ from anyrec.codecs.pixel_copies import owned
 from anyrec.errors import UsageError
 from anyrec.imaging.jpeg import PlainJpeg, plain_jpeg
 from anyrec.imaging.resampling import Region, nearest_pixels, resize
-from anyrec.ops import CropResize
+from anyrec.ops import CropResize, PaddingMode
 from anyrec.schema import Array, Picture
 
 SHRINKS = (8, 4, 2)  # by which libjpeg can decode smaller
@@ -66,9 +66,15 @@ class Canvas:
         """The height and width after the steps so far."""
         return self._window[2:]
 
-    def take(self, step: CropResize, interpolation: str = "bilinear", fill: Fill = 0) -> None:
+    def take(
+        self, step: CropResize, interpolation: str = "bilinear", fill: Fill = 0, mode: PaddingMode = "constant"
+    ) -> None:
         """Add a step."""
-        if step[:4] != (0, 0, *self.size):
+        if mode != "constant" and not Box(*step[:4]).lies_in(*self.size):
+            rows = _continued(self.size[0], step.top, step.height, mode)
+            columns = _continued(self.size[1], step.left, step.width, mode)
+            self._start(self.pixels()[rows].take(columns, axis=1))
+        elif step[:4] != (0, 0, *self.size):
             self._crop(Box(*step[:4]), fill)
         if step[4:6] != self.size:
             self._resize(step.new_height, step.new_width, interpolation)
@@ -166,6 +172,12 @@ class Canvas:
         left, right, region_left, columns = _stretch(box.left, box.width, shrink, window.left, window.width, width)
         region = Region(region_top, region_left, rows, columns)
         return resize(_with_plain_rows(image[top:bottom, left:right]), *window[2:], interpolation, region)
+
+
+def _continued(size: int, start: int, length: int, mode: PaddingMode) -> Array:
+    """Return which pixels of a side stand in a run that may pass its ends."""
+    before = max(0, -start)
+    return np.pad(np.arange(size), (before, max(0, start + length - size)), mode)[start + before :][:length]
 
 
 def _fitting(fill: Fill, image: Array) -> Array:

@@ -118,7 +118,7 @@ class ColumnDecoder:
             fill = fill.get(self.name, 0)
         if is_mask and np.ndim(fill):
             raise UsageError(f"a colour cannot fill the mask {self.name!r}; give fill by field, as a dict")
-        canvas.take(step, "nearest" if is_mask else op.interpolation, fill)
+        canvas.take(step, "nearest" if is_mask else op.interpolation, fill, op.padding_mode)
 
     def _follow(self, at: int, value: Any, seeded: SeededOp, rows: Rows) -> Any:
         """Move boxes as the group's image was moved, or drop another field's rows with theirs."""
