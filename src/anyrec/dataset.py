@@ -8,6 +8,7 @@ import numpy as np
 
 from anyrec import subsets
 from anyrec.errors import DataError, MissingKeyError, UsageError
+from anyrec.layouts.names import main_label
 from anyrec.lazy import cached_property
 from anyrec.roles import Role, checked
 from anyrec.schema import Array, Column, Columns, Field, Key
@@ -16,7 +17,7 @@ from anyrec.sources.decoding import read_batch
 from anyrec.sources.mapped import Mapped
 from anyrec.sources.positions import Indices, KeyList, as_position, as_positions
 from anyrec.sources.scan import in_steps, window_size, windows
-from anyrec.sources.views import Selected, Tupled, WithRoles
+from anyrec.sources.views import Selected, Tupled, with_roles
 from anyrec.sources.with_columns import WithColumns
 from anyrec.threads import SERIAL, Pool, keep_freed_buffers
 
@@ -89,10 +90,11 @@ class Dataset(_Base):
         """The number of class names, or else the largest label plus one. None without whole-number labels."""
         if self.source.info.classes:
             return len(self.source.info.classes)
-        field = self.source.schema.get("label")
+        name = main_label(self.source.schema) or "label"
+        field = self.source.schema.get(name)
         if field is None or field.kind != "number" or not len(self):
             return None
-        labels = self._column("label")
+        labels = self._column(name)
         if not isinstance(labels, np.ndarray) or labels.dtype.kind not in "iu":
             return None
         return int(labels.max()) + 1
@@ -289,7 +291,7 @@ class Dataset(_Base):
             >>> ds.with_roles(label="fixed").schema["label"].role
             'fixed'
         """
-        return Dataset(WithRoles(self.source, {name: checked(name, roles[name]) for name in self._known(list(roles))}))
+        return Dataset(with_roles(self.source, {name: checked(name, roles[name]) for name in self._known(list(roles))}))
 
     def as_tuple(self, *fields: str) -> "Dataset":
         """Return a view whose samples are tuples. A `Loader` then gives tuples too.

@@ -1,6 +1,7 @@
 """Opens files as a dataset or as variables."""
 
 import functools
+import inspect
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -115,21 +116,7 @@ def open(
         >>> len(anyrec.open("svhn.mat", sample_axis={"X": 3, "y": 0}))
         5
     """
-    options = open_options(
-        fields=fields,
-        mode=mode,
-        masks=masks,
-        roles=roles,
-        exif=exif,
-        sample_axis=sample_axis,
-        pattern=pattern,
-        split=split,
-        table=table,
-        allow=allow,
-        index=index,
-        checksums=checksums,
-        storage_options=storage_options,
-    )
+    options = reading_options(locals())
     return Dataset(open_source(source, options, dialect, _cache_root(cache)))
 
 
@@ -163,8 +150,7 @@ def open_options(
     options = Options(
         fields=_names(fields) or None,
         mode=mode,
-        masks=_names(masks),
-        roles=tuple((name, checked(name, role)) for name, role in (roles or {}).items()),
+        roles=tuple(given_roles(roles, masks).items()),
         exif=exif,
         sample_axis=sample_axis,
         pattern=pattern,
@@ -177,6 +163,22 @@ def open_options(
     if index is not None:
         options = replace(options, index=one_file(index, storage_options).location)
     return options
+
+
+def reading_options(given: Mapping[str, Any]) -> Options:
+    """Return the options of `open` among a function's arguments."""
+    return open_options(**{name: given[name] for name in _KEYWORDS if name in given})
+
+
+_KEYWORDS = list(inspect.signature(open_options).parameters)
+
+
+def given_roles(roles: Mapping[str, Role] | None, masks: Sequence[str]) -> dict[str, Role]:
+    """Return `roles=` and its short form `masks=` as one mapping."""
+    if not isinstance(roles, Mapping | None):
+        raise UsageError(f'roles is a dict such as {{"gt": "mask"}}, not {roles!r}')
+    given = {**dict.fromkeys(_names(masks), "mask"), **(roles or {})}
+    return {name: checked(name, role) for name, role in given.items()}
 
 
 def _cache_root(cache: bool | Location) -> Path | None:

@@ -1,14 +1,16 @@
 """What a field is to geometry and to class names.
 
 A role is "image", "mask", "instances" (masks of [N, H, W]), "label", "fixed" (no op concerns it), `Boxes` or `Points`.
-`open` takes them as `roles=`, and `Dataset.with_roles` as keywords.
+`open` takes them as `roles=`, and `Dataset.with_roles` as keywords. As text, boxes and points are "xywh",
+"cxcywh:relative", "xyxy:auto" (for `relative=None`), "points" or "points:relative:1-2:3-4" (with pairs to flip).
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
-from anyrec.errors import UsageError
+from anyrec.errors import DataError, UsageError
 
 __all__ = ["Boxes", "Points"]
 
@@ -63,11 +65,40 @@ class Points:
 
 Role: TypeAlias = Plain | Boxes | Points
 
+_UNITS = {False: "", True: ":relative", None: ":auto"}
+_BY_TEXT: dict[str, Role] = {role: role for role in get_args(Plain)}
+_BY_TEXT |= {form + unit: Boxes(form, relative) for form in get_args(BoxFormat) for relative, unit in _UNITS.items()}
+
 
 def checked(name: str, role: Any) -> Role:
-    """Return the role that a caller gave for a field."""
-    if not isinstance(role, Boxes | Points) and not (isinstance(role, str) and role in get_args(Plain)):
-        raise UsageError(
-            f"the role of {name!r} is one of {get_args(Plain)}, anyrec.roles.Boxes() or Points(), not {role!r}"
+    """Return the role that a caller or a file gave for a field, perhaps as text."""
+    if isinstance(role, Boxes | Points):
+        return role
+    if re.fullmatch(r"points(:relative)?(:\d+-\d+)*", str(role)):
+        return Points(re.findall(r"(\d+)-(\d+)", role), ":relative" in role)
+    if str(role) not in _BY_TEXT:
+        words = (*get_args(Plain), *get_args(BoxFormat), "points")
+        raise UsageError(f"the role of {name!r} is one of {words}, anyrec.roles.Boxes() or Points(), not {role!r}")
+    return _BY_TEXT[role]
+
+
+def spelled(role: Role | None) -> str | None:
+    """Return a role as the text that `checked` reads."""
+    if isinstance(role, Points):
+        return "points" + _UNITS[role.relative] + "".join(f":{left}-{right}" for left, right in role.flip_pairs)
+    if isinstance(role, Boxes):
+        return role.format + _UNITS[role.relative]
+    return role
+
+
+def joined(name: str, roles: Iterable[Role | None]) -> Role | None:
+    """Return a field's role in datasets that are joined. A mask in one is a mask in all."""
+    found = set(roles) - {None}
+    if "mask" in found:
+        found -= {"image", "label"}
+    if len(found) > 1:
+        raise DataError(
+            f"the datasets give {name!r} different roles: {sorted(map(str, map(spelled, found)))}. "
+            "If its values are alike, name the right one in roles= (--roles); otherwise open them apart"
         )
-    return role  # type: ignore[return-value]
+    return next(iter(found), None)

@@ -130,12 +130,11 @@ class Field:
 class Options:
     """Holds the options of `open`, as formats and dialects get them.
 
-    `open` itself applies `fields`, `mode`, `masks` and `exif` to the source that a dialect returns.
+    `open` itself applies `fields`, `mode`, `roles` and `exif` to the source that a dialect returns.
 
     Args:
         fields: The fields to read, or None for all.
         mode: How images come: "RGB", "L", "stored" or "encoded". None leaves it to the dialect.
-        masks: The image fields that hold class ids.
         exif: Whether to apply EXIF orientation. None leaves it to the dialect.
         sample_axis: The axis that counts the samples, for all arrays or by field. "file" makes a file one sample.
         allow: Further globals that pickled records may use, by dotted name.
@@ -146,7 +145,7 @@ class Options:
         pattern: Which parts of the keys or paths name the sample and the field. None leaves it to the dialect.
         split: The split to read. A dialect that heeds it says so in its source's `info.split`.
         table: The lists whose rows are the samples, inside the dataset or beside it.
-        roles: The roles that the caller gives to fields.
+        roles: The roles that the caller gives to fields, `masks=` among them.
         classes: Class names that keep their numbers, where labels come from names.
 
     Example:
@@ -156,7 +155,6 @@ class Options:
 
     fields: tuple[str, ...] | None = None
     mode: str | None = None
-    masks: tuple[str, ...] = ()
     exif: bool | None = None
     sample_axis: SampleAxis | None = None
     allow: tuple[str, ...] = ()
@@ -232,6 +230,11 @@ def evenly_spaced(count: int, most: int) -> Array:
     if count <= most:
         return np.arange(count)
     return np.linspace(0, count - 1, most).astype(np.int64)
+
+
+def roles_of(schema: Mapping[str, Field]) -> dict[str, Role]:
+    """Return the roles of the fields that have one."""
+    return {name: field.role for name, field in schema.items() if field.role}
 
 
 def has_picture_fields(schema: Mapping[str, Field]) -> bool:

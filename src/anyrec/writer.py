@@ -12,7 +12,8 @@ from anyrec.errors import DataError, Error, StorageError, UsageError, with_locat
 from anyrec.formats.registry import formats, naming, sink_for
 from anyrec.formats.writable import WritableFormat
 from anyrec.metadata.manifest import Manifest
-from anyrec.opening import open_source
+from anyrec.opening import given_roles, open_source
+from anyrec.roles import Role
 from anyrec.schema import Key, Options
 from anyrec.sources.base import Source
 from anyrec.storage.paths import Location
@@ -264,6 +265,7 @@ class Writer(BaseWriter):
         append: Add to the dataset that is there, which anyrec must have written. Its samples are copied first.
         classes: The classes' names, in the order of their labels.
         masks: The fields besides `mask` whose images hold class ids, and not colours.
+        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
         dialect: Another tool's layout to write, such as `"insightface"`. By default anyrec's own.
         format: The format for a name without a suffix, such as `"lmdb"`.
         job: A text that names the input and all else that shapes the result. A writer with the same `job` as an
@@ -289,6 +291,7 @@ class Writer(BaseWriter):
         append: bool = False,
         classes: Sequence[str] | None = None,
         masks: Sequence[str] = (),
+        roles: Mapping[str, Role] | None = None,
         dialect: str | None = None,
         format: str | None = None,
         job: str | None = None,
@@ -296,9 +299,7 @@ class Writer(BaseWriter):
         names = None
         if classes is not None:
             names = class_names(classes)
-        if isinstance(masks, str):
-            masks = [masks]
-        info = DatasetInfo(names, tuple(masks))
+        info = DatasetInfo(names, given_roles(roles, masks))
         super().__init__(path, info, overwrite=overwrite, append=append, dialect=dialect, format=format, job=job)
 
 

@@ -60,6 +60,9 @@ class Reading:
     fields: Annotated[list[str] | None, _reading(help="Only these fields, with commas between.")] = None
     mode: Annotated[Literal["RGB", "L", "stored", "encoded"] | None, _reading(help="How images are read.")] = None
     masks: Annotated[list[str] | None, _reading(help="Image fields that hold class ids.")] = None
+    roles: Annotated[list[str] | None, _reading(help="What fields are, such as gt=mask,rects=xywh,joints=points.")] = (
+        None
+    )
     exif: Annotated[bool | None, _reading(help="Apply EXIF orientation.")] = None
     sample_axis: Annotated[list[str] | None, _reading(help="AXIS, or FIELD=AXIS for each field, or file.")] = None
     pattern: Annotated[str | None, _reading(help="How keys name samples and fields, such as {field}/{index}.")] = None
@@ -74,18 +77,15 @@ class Reading:
 
     def keywords(self) -> dict[str, Any]:
         """Return the options as the functions take them."""
-        return {
+        keywords = dataclasses.asdict(self) | {name: listed(getattr(self, name)) for name in ("masks", "allow")}
+        storage_options = dict(map(_storage_option, keywords.pop("storage_option") or ()))
+        return keywords | {
             "fields": listed(self.fields) or None,
-            "mode": self.mode,
-            "masks": listed(self.masks),
-            "exif": self.exif,
+            "roles": pairs(listed(self.roles), "--roles", "FIELD=ROLE"),
             "sample_axis": _sample_axis(listed(self.sample_axis)),
-            "pattern": self.pattern,
             "split": split_of(listed(self.split)),
-            "table": self.table,
-            "allow": listed(self.allow),
             "index": self.index or None,
-            "storage_options": dict(map(_storage_option, self.storage_option or ())) or None,
+            "storage_options": storage_options or None,
         }
 
     def open(self, sources: list[str], dialect: str | None) -> anyrec.Dataset:

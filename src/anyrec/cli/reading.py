@@ -34,8 +34,8 @@ def _print_info(report: "InfoReport") -> None:
     values = first.get("fields", {})
     output.table((name, text) for name, text in _facts(report).items() if text)
     output.say("")
-    rows = [(name, kind, values.get(name, "")) for name, kind in report.schema.items()]
-    output.table(rows, ("field", "holds", "first sample"))
+    rows = [(name, kind, report.roles.get(name) or "", values.get(name, "")) for name, kind in report.schema.items()]
+    output.table(rows, ("field", "holds", "role", "first sample"))
     for problem in shared_chunks(report.samples_per_chunk):
         output.say(f"slow layout: {problem}. Use cache=True, or convert to .h5 or .rec")
     if "error" in first:

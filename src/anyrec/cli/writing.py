@@ -66,6 +66,7 @@ class Packing:
     masks: Annotated[
         list[str] | None, Option(help="Fields besides `mask` that hold class ids; in a list, columns of paths.")
     ] = None
+    roles: Annotated[list[str] | None, Option(help="What fields are, such as gt=mask,rects=xywh,joints=points.")] = None
     root: Annotated[Path | None, Option(help="What a list's paths are relative to; by default its folder.")] = None
     exts: Annotated[list[str] | None, Option(help="Only files with these suffixes.")] = None
     text: Annotated[list[str] | None, Option(help="Columns of a list that hold text, whatever it looks like.")] = None
@@ -91,7 +92,7 @@ class Packing:
         lists = {name: listed(getattr(self, name)) for name in ("fields", "masks", "exts", "text")}
         with_ = pairs(self.with_ or (), "--with", "FIELD=DIR")
         parsed = {"split": split_of(listed(self.split)), "with_": with_, "classes_from": self.classes_from or None}
-        return asdict(self) | lists | parsed
+        return asdict(self) | lists | parsed | {"roles": pairs(listed(self.roles), "--roles", "FIELD=ROLE")}
 
 
 def pack(

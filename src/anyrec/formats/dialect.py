@@ -98,7 +98,7 @@ class Dialect(ABC):
 
         Args:
             container: The opened file, as in `detect`.
-            options: The caller's options. anyrec applies `fields`, `mode`, `masks` and `exif` to the result.
+            options: The caller's options. anyrec applies `fields`, `mode`, `roles` and `exif` to the result.
         """
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from anyrec.codecs.image_files import file_type, header
 from anyrec.errors import DataError, FormatError
 from anyrec.formats.records import Records
-from anyrec.imaging.roles import LABEL_WORDS, MASK_WORDS, words_of
 from anyrec.keys import ByteKeys
-from anyrec.layouts.names import is_litter
+from anyrec.layouts.names import is_litter, role_by_name
 from anyrec.layouts.splits import subfolders
-from anyrec.schema import Array, evenly_spaced
+from anyrec.roles import Role
+from anyrec.schema import Array, Field, evenly_spaced
 from anyrec.storage.file import File
 
 MODE_PROBES = 16
@@ -87,12 +87,13 @@ def usual_mode(files: Iterable[bytes]) -> str:
     return "RGB"
 
 
-def are_masks(name: str, files: Iterable[bytes]) -> bool:
-    """Tell whether a field is named like a label, and these images of it are grey or have a palette."""
-    if not words_of(name) & (MASK_WORDS | LABEL_WORDS):
-        return False
+def role_of_pictures(name: str, files: Iterable[bytes]) -> Role:
+    """Return the role that the table of names gives a field with these images."""
+    if role_by_name(name, Field("picture"), is_grey=True) != "mask":  # which spares reading them
+        return "image"
     modes = _modes(file for file in files if file_type(file) != "jpg")
-    return bool(modes) and modes <= {"1", "L", "P", "I", "I;16"}
+    is_grey = bool(modes) and modes <= {"1", "L", "P", "I", "I;16"}
+    return role_by_name(name, Field("picture"), is_grey=is_grey) or "image"
 
 
 def _modes(files: Iterable[bytes]) -> set[str]:

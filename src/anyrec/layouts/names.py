@@ -5,7 +5,7 @@ one, or order the advice.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 
 from anyrec.roles import Boxes, Role
@@ -41,10 +41,16 @@ TARGETS = (
     "hq",
 )
 
-# Fields with these names have a role, in any case, where their values can.
-IMAGE_FIELDS = ("image", "images", "img", "rgb", "lr", "lq", "hr", "hq", "depth", "heatmap")
-MASK_FIELDS = ("mask", "seg", "segmentation", "segmap", "trimap")
-LABEL_FIELDS = ("label", "labels", "class", "classes", "category", "fine_label", "coarse_label", "annotation")
+# Fields with these names have a role where their values can: in any case, also in the plural or with a split's name or
+# an image's suffix.
+IMAGE_FIELDS = ("image", "img", "rgb", "lr", "lq", "hr", "hq", "depth", "heatmap")
+MASK_FIELDS = ("mask", "seg", "segm", "segmentation", "segmap", "trimap", "segmentation_mask", "seg_mask", "seg_map")
+# Grey or palette pictures are masks under these names too.
+GREY_MASK_FIELDS = (
+    "label|annotation|label_map|semantic|semantic_mask|instance_mask|segmentationclass|segmentationclassaug"
+    "|segmentationobject|image/segmentation/class/encoded"
+)
+LABEL_FIELDS = ("label", "class", "category", "fine_label", "coarse_label", "annotation")
 # Two samples that differ only in these are duplicates.
 ID_FIELDS = "id|idx|index|key|uid|uuid|split|subset|fold|labels?_.*"
 
@@ -105,6 +111,7 @@ DOCUMENT_SUFFIXES = (
 
 _LITTER = re.compile(rf"(?:^|/)(?:\.(?!\.?(?:/|$))|(?:{'|'.join(map(re.escape, LITTER))})(?:/|$))", re.IGNORECASE)
 _NOTE = re.compile(rf"(?:.*/)?(?:{'|'.join(NOTES)}|__\w+__)(?:\.(?:txt|md|rst|html|pdf|cff))?", re.IGNORECASE)
+_IMAGE_SUFFIX = re.compile(r"\.(?:png|tiff?|bmp|gif|npy)$", re.IGNORECASE)
 _FIELD_NAME = re.compile(rf"(?:({'|'.join(INPUTS)})|{'|'.join(TARGETS)})s?", re.IGNORECASE)
 _SAMPLE = re.compile(
     rf"(?:(?:.*[_ -])?(?:{SAMPLES})[_ -]?)?\d+(?:[_-]\d+)*"
@@ -169,22 +176,27 @@ def is_input_name(name: str) -> bool:
     return bool(found and found[1])
 
 
-def role_by_name(name: str, field: Field) -> Role | None:
+def role_by_name(name: str, field: Field, *, is_grey: bool = False) -> Role | None:
     """Return the role of a field that nobody has given one. A label of two axes is a mask."""
-    name = name.lower()
+    name = _without_split(_IMAGE_SUFFIX.sub("", name)).lower()
+    spellings = {name, name.removesuffix("s"), name.removesuffix("es")}
     is_array = field.kind == "array"
-    is_whole = field.dtype is not None and field.dtype.startswith(("int", "uint", "bool"))
-    if name in MASK_FIELDS and (is_array or field.kind == "picture"):
+    is_plane = is_array and len(field.shape or ()) == 2
+    is_whole = str(field.dtype).startswith(("int", "uint", "bool"))
+    is_label = not spellings.isdisjoint(LABEL_FIELDS)
+    if is_array and name in MASK_FIELDS:  # the plural may hold a mask for each object
         return "mask"
-    if field.kind == "picture" or (is_array and name in IMAGE_FIELDS):
+    if (is_plane or field.kind == "picture") and spellings.intersection(MASK_FIELDS):
+        return "mask"
+    if (is_grey and re.fullmatch(f"(?:{GREY_MASK_FIELDS})s?", name)) or (is_label and is_plane and is_whole):
+        return "mask"
+    if field.kind == "picture" or (is_array and spellings.intersection(IMAGE_FIELDS)):
         return "image"
     if name == "boxes" and field.kind in ("array", "object"):
         return Boxes("xyxy", relative=None)
-    if name in LABEL_FIELDS and is_array and is_whole and len(field.shape or ()) == 2:
-        return "mask"
-    if field.classes or (name in LABEL_FIELDS and field.kind in ("number", "array")):
+    if field.classes or (is_label and field.kind in ("number", "array")):
         return "label"
-    if name in LABEL_FIELDS and name != "annotation" and field.kind in ("text", "object"):  # which may hold anything
+    if is_label and "annotation" not in spellings and field.kind in ("text", "object"):  # which may hold anything
         return "label"
     return None
 
@@ -194,9 +206,20 @@ def is_id_name(name: str) -> bool:
     return bool(re.fullmatch(ID_FIELDS, name, re.IGNORECASE))
 
 
-def is_mask_name(name: str) -> bool:
-    """Tell whether a picture field's name says that it holds class ids."""
-    return bool(re.fullmatch(r"(?:mask|seg)\w*\.png|masks|labels", name))
+def with_usual_roles(schema: Mapping[str, Field]) -> dict[str, Field]:
+    """Return the schema with the roles that go by name, for the fields that have none."""
+    return {name: field.with_role(field.role or role_by_name(name, field)) for name, field in schema.items()}
+
+
+def main_label(schema: Mapping[str, Field]) -> str | None:
+    """Name the field that a dataset's class names go by: `label`, `classes`, the only label, or the only mask."""
+    labels = [name for name, field in schema.items() if field.role == "label" and field.kind != "text"]
+    if "label" in labels and schema["label"].kind == "number":
+        return "label"
+    if "classes" in labels:
+        return "classes"
+    found = labels or [name for name, field in schema.items() if field.mask]
+    return found[0] if len(found) == 1 else None
 
 
 def _without_split(name: str) -> str:

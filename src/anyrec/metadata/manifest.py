@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 from deflate import crc32
 
 from anyrec.errors import FormatError, wrap_parse_errors
+from anyrec.roles import checked
 from anyrec.schema import Field, Kind, Shape
 
 VERSION = 1
@@ -37,6 +38,7 @@ class FieldMeta:
     variable: str | None = None  # its name in an HDF5 or MATLAB file
     natural: bool | None = None  # whether a MATLAB cell holds its arrays as they are, and not as bytes
     turned: bool | None = None  # whether `exif` turns any of its images
+    role: str | None = None  # where neither `mask` nor the table of names gives it
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
@@ -49,7 +51,8 @@ class FieldMeta:
 
     def as_field(self) -> Field:
         """Return the field as a schema has it."""
-        return Field(self.kind, self.dtype, self.shape or None)
+        role = checked(self.name, self.role) if self.role else None
+        return Field(self.kind, self.dtype, self.shape or None, self.mask, role=role)
 
 
 class Block(NamedTuple):
@@ -142,6 +145,7 @@ _OPTIONAL = {
     "variable",
     "natural",
     "turned",
+    "role",
 }
 
 

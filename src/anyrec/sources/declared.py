@@ -42,6 +42,9 @@ def carried_features(source: Source) -> dict[str, Any]:
         is_described = field.kind in ("object", "picture") or field.classes
         if feature and is_described and _with_classes(field, feature) == field:
             carried[name] = feature
+        elif field.classes and name != "label":  # whose names are the dataset's
+            label = {"_type": "ClassLabel", "names": list(field.classes)}
+            carried[name] = [label] if field.kind == "array" else label
     return carried
 
 
@@ -88,7 +91,7 @@ def _settle(image: dict[str, Any], path: Path, options: Options) -> DecodeOption
         image["mode"] = options.mode.replace("stored", "") or None
     if options.exif is not None:
         image["exif"] = options.exif
-    if path[-1] == "mask" or path[0] in options.masks:
+    if path[-1] == "mask" or (path[0], "mask") in options.roles:
         image["mask"] = True
     mode = options.mode or image.get("mode")
     if mode not in ("RGB", "L", "encoded"):

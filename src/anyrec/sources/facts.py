@@ -34,7 +34,6 @@ class DialectHints:
     """What a dialect tells `open` about its source. Nothing above `open` needs it."""
 
     decoding: Mapping[str, DecodeOptions] = field(default_factory=dict)  # for fields with a default of their own
-    masks: Sequence[str] = ()  # the fields that are known to hold class ids
     roles: Mapping[str, Role] = field(default_factory=dict)  # for fields whose schema does not say
     group: str | None = None  # the struct whose members are the fields
     sidecars: Sequence[File] = ()  # further files that the samples depend on

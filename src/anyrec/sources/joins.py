@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from anyrec import roles
 from anyrec.errors import DataError, UsageError
 from anyrec.keys import Lookup, as_bytes, offsets_of
+from anyrec.layouts.names import main_label
 from anyrec.lazy import cached_property
-from anyrec.schema import Absent, Array, Column, Columns, Field, Key
+from anyrec.schema import Absent, Array, Column, Columns, Field, Key, roles_of
 from anyrec.sources.base import Fields, Source, blocks_of
 from anyrec.sources.columns import joined, picked
 from anyrec.sources.decoding import to_samples
 from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.sources.scan import read_column
-from anyrec.sources.views import with_masks
+from anyrec.sources.views import with_roles
 from anyrec.threads import Pool
 
 FEW_PARTS = 4
@@ -32,8 +34,11 @@ class ConcatSource(Source):
     def __init__(self, parts: Sequence[Source], are_shards: bool = False) -> None:
         """In the shards of one thing, a field that some lack is optional."""
         self._are_shards = are_shards
-        masks = {name for part in parts for name, field in part.schema.items() if field.mask}
-        self.parts = [with_masks(part, masks) for part in parts]
+        names = dict.fromkeys(name for part in parts for name in part.schema)
+        stated = [roles_of(part.schema) for part in parts if len(part)]
+        common = {name: roles.joined(name, (own.get(name) for own in stated)) for name in names}
+        self.parts = [with_roles(part, common) for part in parts]
+        classes = _common_classes(parts)
         self._filled = [part for part in self.parts if len(part)] or self.parts[:1]
         self._bounds = offsets_of([len(part) for part in parts])
         self._starts: list[int] = self._bounds[:-1].tolist()
@@ -42,7 +47,6 @@ class ConcatSource(Source):
         self._drops_fields = any(part.schema.keys() - self.schema.keys() for part in self._filled)
         self._lacking = {part: self.schema.keys() - part.schema.keys() for part in self._filled}
         tuple_fields = _common_tuple_fields(self._filled)
-        classes = _common_classes(parts)
         dropped = [name for part in parts for name in (*part.info.left_out, *part.schema) if name not in self.schema]
         self.info = replace(
             SourceInfo.of_all([part.info for part in parts]),
@@ -215,7 +219,8 @@ def _common_schema(parts: Sequence[Source], are_shards: bool) -> dict[str, Field
                 )
             if _named_labels(field) != _named_labels(other):
                 _check_numbered_alike(name, field, other, part)
-                field = replace(field, classes=None, member_classes=None)
+                fullest = field.classes and other.classes and max(field.classes, other.classes, key=len)
+                field = replace(field, classes=fullest, member_classes=None)
             is_optional = field.optional or other.optional or name not in shared
             schema[name] = replace(_common_field(field, other), optional=is_optional)
     return schema
@@ -236,9 +241,9 @@ def _check_numbered_alike(name: str, field: Field, other: Field, part: Source) -
 
 def _common_field(one: Field, other: Field) -> Field:
     if {one.kind, other.kind} == {"picture", "array"}:
-        return Field("picture", mask=one.mask)
+        return Field("picture", role=one.role)
     if one.kind != other.kind:
-        return Field("object", mask=one.mask)
+        return Field("object", role=one.role)
     if one.dtype != other.dtype:
         one = replace(one, dtype=None)
     if one.shape != other.shape:
@@ -287,4 +292,4 @@ def _common_classes(parts: Sequence[Source]) -> list[str] | None:
 
 
 def _may_have_labels(source: Source) -> bool:
-    return source.info.is_mapped or "label" in source.schema
+    return source.info.is_mapped or "label" in source.schema or bool(main_label(source.schema))

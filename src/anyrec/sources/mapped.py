@@ -8,7 +8,7 @@ import numpy as np
 
 from anyrec.errors import DataError
 from anyrec.imaging.user_functions import UserFunction
-from anyrec.layouts.names import role_by_name
+from anyrec.layouts.names import main_label, role_by_name
 from anyrec.lazy import cached_property
 from anyrec.schema import Array, Columns, Field, columns_of, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source, View
@@ -31,7 +31,7 @@ class Mapped(View):
     """A view whose samples have passed through a function.
 
     In a batch, a tuple's items are the fields "0", "1", ..., and any other value that is no dict is "value".
-    What the function does to masks and labels is learnt by calling it, and only when someone asks.
+    A value has the role of the field that it comes from. Class names stay where calls leave the labels as they are.
     """
 
     def __init__(self, inner: Source, function: Callable[[Any], Any]) -> None:
@@ -105,28 +105,28 @@ class Mapped(View):
         schema = {}
         for name, value in _as_dict(self._first.result).items():
             field = field_of([value])
-            role = self.inner.schema.get(name, field).role
-            if role in (None, "mask"):
-                role = role_by_name(name, field)
-            schema[name] = Field(field.kind, field.dtype, role="mask" if self._is_from_mask(name, value) else role)
+            old = self.inner.schema.get(self._origin(name, value), field)
+            schema[name] = Field(field.kind, field.dtype, role=old.role or role_by_name(name, field))
+            if old.classes and self._keeps(name, self._origin(name, value)):
+                schema[name] = replace(schema[name], classes=old.classes)
         return schema
 
-    def _is_from_mask(self, name: str, value: Any) -> bool:
-        """Trace a value of the result to its field: by its memory, else its name, else its place or its content."""
-        given = self._first.given
-        masks = [old for old, field in self.inner.schema.items() if field.mask and old in given]
-        if not masks:
-            return False
+    def _origin(self, name: str, value: Any) -> str:
+        """Name the field that a value of the result comes from: by its memory, else its place, name or content."""
+        given, result = self._first
         for old, array in given.items():
             if isinstance(value, np.ndarray) and isinstance(array, np.ndarray) and np.may_share_memory(value, array):
-                return old in masks
-        if name in given:
-            return name in masks
-        result = self._first.result
-        tuple_fields = self.inner.info.tuple_fields
-        if tuple_fields and isinstance(result, tuple) and len(result) == len(given):
-            return tuple_fields[int(name)] in masks
-        return any(_has_ids_of(_as_array(value), _as_array(given[old])) for old in masks)
+                return old
+        if self.inner.info.tuple_fields and isinstance(result, tuple) and len(result) == len(given):
+            return list(given)[int(name)]
+        equals = [old for old in given if name not in given and np.array_equal(_as_array(value), _as_array(given[old]))]
+        return equals[0] if len(equals) == 1 else name
+
+    def _keeps(self, name: str, old: str) -> bool:
+        probes = self._probes(evenly_spaced(len(self), SCHEMA_PROBES))
+        return all(
+            np.array_equal(_as_array(_as_dict(result).get(name)), given.get(old, ())) for given, result in probes
+        )
 
     @cached_property
     def _classes(self) -> list[str] | None:
@@ -170,8 +170,8 @@ def before_maps(source: Source) -> Source:
 def _label_field(source: Source) -> str | None:
     """Name the field that the class names go by. An earlier function may have renamed it, or put it in a tuple."""
     numbers = [name for name, field in source.schema.items() if field.kind == "number"]
-    if "label" in numbers:
-        return "label"
+    if main_label(source.schema) in numbers:
+        return main_label(source.schema)
     if source.info.is_mapped and numbers:
         return numbers[-1]
     return None
@@ -182,11 +182,6 @@ def _is_label(value: Array, label: int, num_classes: int) -> bool:
     if value.size == 1:
         return bool(value.item() == label)
     return value.shape == (num_classes,) and bool(value.argmax() == label)
-
-
-def _has_ids_of(value: Array, mask: Array) -> bool:
-    is_plane = np.squeeze(value).ndim == 2
-    return is_plane and value.dtype.kind in "biu" and bool(np.isin(value, mask).all())
 
 
 def _as_array(value: Any) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from anyrec.codecs.images import file_of
 from anyrec.errors import UsageError
-from anyrec.layouts.names import role_by_name
+from anyrec.layouts.names import main_label, role_by_name
 from anyrec.lazy import cached_property
 from anyrec.roles import Role
 from anyrec.schema import Array, Column, Columns, DecodeOptions, Field, Options, Picture, Tile
@@ -26,7 +26,7 @@ log = logging.getLogger("anyrec")
 
 
 class WithOptions(View):
-    """One file's source, with its origin, the chosen fields and masks, and the way to decode its images."""
+    """One file's source, with its origin, the chosen fields and roles, and the way to decode its images."""
 
     def __init__(self, inner: Source, origin: Origin, options: Options, dialect: object) -> None:
         """`dialect` made `inner`, and is None for what anyrec wrote."""
@@ -36,13 +36,17 @@ class WithOptions(View):
         self._options = options
         self._hints = inner.info.hints
         names = _chosen(inner, origin, options.fields or (), "fields") or list(inner.schema)
-        self._roles: dict[str, Role] = {**dict.fromkeys(self._hints.masks, "mask"), **self._hints.roles}
-        self._roles |= dict.fromkeys(_chosen(inner, origin, options.masks, "masks"), "mask")
-        self._roles |= {
-            name: role for given, role in options.roles for name in _chosen(inner, origin, (given,), "roles")
-        }
+        self._roles = dict(self._hints.roles)
+        for given, role in options.roles:
+            self._roles |= dict.fromkeys(_chosen(inner, origin, (given,), "roles= or masks"), role)
         self.has_chosen_fields = bool(options.fields)
-        self.schema = {name: self._field(name, inner.schema.get(name, Field("object"))) for name in names}
+        schema = {name: self._field(name, field) for name, field in inner.schema.items()}
+        classes = tuple(inner.info.classes or ())
+        label = main_label(schema)
+        is_taken = label != "label" and any(field.classes == classes for field in schema.values())
+        if classes and label and not is_taken:
+            schema[label] = replace(schema[label], classes=schema[label].classes or classes)
+        self.schema = {name: schema.get(name, Field("object")) for name in names}
         self._decoding = {name: self._decode_options(name) for name in names}
         self.info = replace(inner.info, origins=[origin])
         if options.fields:

@@ -50,7 +50,6 @@ class VerifiedSource(Source):
                 field.name: DecodeOptions(field.mode, field.exif, verified=field.decodes and checksums)
                 for field in manifest.fields
             },
-            masks=[field.name for field in manifest.fields if field.mask],
             sidecars=sidecars,
         )
         self.info = SourceInfo(

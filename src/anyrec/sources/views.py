@@ -1,6 +1,6 @@
 """Defines the lazy views of one source."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -102,26 +102,34 @@ class Tupled(View):
 class WithRoles(View):
     """A source whose fields have other roles, as if `open` had been given them in `roles=`."""
 
-    def __init__(self, inner: Source, roles: Mapping[str, Role]) -> None:
+    def __init__(self, inner: Source, roles: Iterable[tuple[str, Role]]) -> None:
         super().__init__(inner)
-        self._roles = roles
-        self._fields = [name for name, role in roles.items() if role == "mask"]
-        self.schema = inner.schema | {name: inner.schema[name].with_role(role) for name, role in roles.items()}
+        self._roles = tuple(roles)
+        self.schema = inner.schema | {name: inner.schema[name].with_role(role) for name, role in self._roles}
+        changed = [name for name, field in inner.schema.items() if field.mask != self.schema[name].mask]
+        self._modes = {name: "mask" if self.schema[name].mask else "stored" for name in changed}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WithRoles, (self.inner, self._roles)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
+        if not self._modes:
+            return self.inner.fetch(positions, fields, pool)
         with undecoded():  # the cache holds a palette's colours, and a mask needs its indices
             columns = self.inner.fetch(positions, fields, pool)
-        for name in columns.keys() & self._fields:
+        for name in columns.keys() & self._modes.keys():
             for value in columns[name]:
                 if isinstance(value, Picture):
-                    value.style = value.style._replace(mode="mask")
+                    value.style = value.style._replace(mode=self._modes[name])
         return columns
 
+    def column(self, field: str, pool: Pool) -> Column:
+        if field in self._modes:
+            return super().column(field, pool)
+        return self.inner.column(field, pool)
+
     def samples(self, positions: Array, pool: Pool) -> list[Any]:
-        if self.info.is_mapped:
+        if self.info.is_mapped or not self._modes:
             return self.inner.samples(positions, pool)
         samples = super().samples(positions, pool)
         tuple_fields = self.info.tuple_fields
@@ -130,13 +138,8 @@ class WithRoles(View):
         return [tuple(map(sample.get, tuple_fields)) for sample in samples]
 
 
-def with_masks(source: Source, names: Collection[str]) -> Source:
-    """Return the source with those of these fields that hold images or arrays marked as masks."""
-    fields = [
-        name
-        for name, field in source.schema.items()
-        if name in names and field.kind in ("picture", "array") and not field.mask
-    ]
-    if not fields:
-        return source
-    return WithRoles(source, dict.fromkeys(fields, "mask"))
+def with_roles(source: Source, roles: Mapping[str, Role | None]) -> Source:
+    """Return the source with these roles, for those of the fields that it has."""
+    schema = source.schema
+    new = [(name, role) for name, role in roles.items() if role and name in schema and schema[name].role != role]
+    return WithRoles(source, new) if new else source

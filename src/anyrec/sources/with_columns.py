@@ -9,7 +9,7 @@ import numpy as np
 
 from anyrec.errors import UsageError
 from anyrec.imaging.stacking import stack
-from anyrec.layouts.names import role_by_name
+from anyrec.layouts.names import main_label, role_by_name
 from anyrec.schema import Array, Column, Columns, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source, View
 from anyrec.sources.columns import picked
@@ -33,7 +33,7 @@ class WithColumns(View):
                 field = replace(field, shape=None)
             self.schema[name] = field.with_role(inner.schema.get(name, field).role or role_by_name(name, field))
         self.info = replace(inner.info, manifest=None)
-        if "label" in columns:
+        if "label" in columns or main_label(inner.schema) in columns:
             self.info = replace(self.info, find_classes=lambda: None)
 
     def __reduce__(self) -> tuple[Any, ...]:

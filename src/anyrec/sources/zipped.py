@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from anyrec.errors import DataError, UsageError
+from anyrec.layouts.names import main_label, with_usual_roles
 from anyrec.lazy import cached_property
 from anyrec.schema import Array, Column, Columns
 from anyrec.sources.base import Fields, Source, View
 from anyrec.sources.facts import ReadCost, SourceInfo
-from anyrec.sources.views import with_masks
+from anyrec.sources.views import with_roles
 from anyrec.threads import Pool
 
 
@@ -37,8 +38,9 @@ class Zipped(View):
                     f"two datasets would give the field {min(clash)!r}; name them apart, as in zip(a=..., b=...)"
                 )
             if name == "mask":
-                source = with_masks(source, _images_of(source))
-            self.schema |= {new: source.schema[old] for old, new in names.items()}
+                images = [old for old, field in source.schema.items() if field.role == "image" or len(names) == 1]
+                source = with_roles(source, dict.fromkeys(images, "mask"))
+            self.schema |= with_usual_roles({new: source.schema[old] for old, new in names.items()})
             self._sources.append(source)
             self._names.append(names)
         self.info = replace(
@@ -72,9 +74,9 @@ class Zipped(View):
     def _classes(self) -> list[str] | None:
         """Return the class names of the side that gives the labels, or else those that all sides agree on."""
         for source, names in self._pairs():
-            if "label" in names.values():
+            if main_label(self.schema) in names.values():
                 return source.info.classes
-        labelled = [source for source in self._sources if "label" in source.schema]
+        labelled = [source for source in self._sources if main_label(source.schema)]
         named = [source.info.classes for source in labelled or self._sources if source.info.classes]
         if named and all(classes == named[0] for classes in named):
             return named[0]
@@ -130,10 +132,3 @@ class Zipped(View):
             all(cost.holds_gil for cost in costs),
             sum(cost.order_bytes for cost in costs),
         )
-
-
-def _images_of(source: Source) -> list[str]:
-    """Name the source's only field, or else those that hold images."""
-    if len(source.schema) == 1:
-        return list(source.schema)
-    return [name for name, field in source.schema.items() if field.kind == "picture" or name == "image"]

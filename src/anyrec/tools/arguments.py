@@ -1,6 +1,5 @@
 """Checks the arguments that the commands' functions share, and gives each one form."""
 
-import inspect
 import math
 import os
 import re
@@ -10,8 +9,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from anyrec.errors import ExistsError, UsageError
-from anyrec.opening import open_options
-from anyrec.schema import Options
 from anyrec.sources.base import Source
 from anyrec.storage.paths import Location
 from anyrec.storage.urls import is_url, local_path, restored_url
@@ -91,11 +88,6 @@ def absolute(location: Location, what: str = "a location") -> str:
 def absolute_path(location: Location, what: str) -> Path:
     """Return a location that has to be on this machine."""
     return local_path(absolute(location, what)).absolute()
-
-
-def reading_options(given: Mapping[str, Any]) -> Options:
-    """Return the options of `open` among a function's arguments."""
-    return open_options(**{name: given[name] for name in inspect.signature(open_options).parameters if name in given})
 
 
 def split_or_shares(split: str | Mapping[str, float] | None) -> tuple[str | None, Mapping[str, float] | None]:

@@ -1,12 +1,13 @@
 """Finds duplicates, leaks between splits and undecodable samples."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from anyrec.advice import advises
 from anyrec.errors import UsageError, wrap_os_errors
-from anyrec.opening import Tables
+from anyrec.opening import Tables, reading_options
+from anyrec.roles import Role
 from anyrec.schema import Options, SampleAxis
 from anyrec.sources.base import Source
 from anyrec.storage.durable import replacing
@@ -30,6 +31,7 @@ def audit(
     fields: Sequence[str] | None = None,
     mode: str | None = None,
     masks: Sequence[str] = (),
+    roles: Mapping[str, Role] | None = None,
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
@@ -43,7 +45,7 @@ def audit(
 
     Args:
         source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined. Of the options
-            from `fields` on, a Dataset takes only `fields` and `masks`.
+            from `fields` on, a Dataset takes only `fields`, `masks` and `roles`.
         other: A second dataset, such as the test split. Samples that both hold are leaks. It is read with the same
             options, but for `dialect`, `index`, `split` and `table`.
         html: Also write a page with charts, and the pairs side by side, to this local file.
@@ -53,6 +55,7 @@ def audit(
         fields: Read only these fields.
         mode: How images are read: "RGB", "L", "stored" or "encoded".
         masks: Image fields that hold class ids.
+        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
         exif: Whether EXIF orientation is applied.
         sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
         pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
@@ -76,7 +79,7 @@ def audit(
     if html is not None:
         page = arguments.absolute_path(html, arguments.named("html"))
         arguments.check_free(page, overwrite)
-    options = arguments.reading_options(locals())
+    options = reading_options(locals())
     if other is None:
         first = open_spec(source, options, dialect).source()
         second = None

@@ -48,7 +48,7 @@ def check_neighbours(destination: str, own: Sequence[str], classes: Sequence[str
         location = os.path.join(folder, neighbour)
         shown = url_name(location)
         for number, name in enumerate(_classes_of_neighbour(location)):
-            if numbers.get(name, number) != number:
+            if name in numbers and name not in classes[number : number + 1]:  # two classes may have one name
                 raise DataError(
                     f"the class {name!r} would be {numbers[name]} in {own_name}, but is {number} in {shown}. "
                     f"Pass classes_from= (--classes-from {shown}) to number alike, "

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Literal
 
 from anyrec.advice import advises
 from anyrec.errors import UsageError
-from anyrec.opening import Tables
+from anyrec.opening import Tables, reading_options
+from anyrec.roles import Role
 from anyrec.schema import Key, SampleAxis
 from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
@@ -51,6 +52,7 @@ def convert(
     fields: Sequence[str] | None = None,
     mode: str | None = None,
     masks: Sequence[str] = (),
+    roles: Mapping[str, Role] | None = None,
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
@@ -69,7 +71,7 @@ def convert(
 
     Args:
         source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined. Of the options
-            from `fields` on, a Dataset takes only `fields` and `masks`.
+            from `fields` on, a Dataset takes only `fields`, `masks` and `roles`.
         dest: A path or URL that ends in .lmdb, .rec, .h5, .mat, .tar or .parquet, which chooses the format.
         dialect: Write what other training code reads, such as "insightface" or "caffe".
         overwrite: Replace an existing destination.
@@ -96,6 +98,7 @@ def convert(
         fields: Read only these fields.
         mode: How images are read: "RGB", "L", "stored" or "encoded".
         masks: Image fields that hold class ids.
+        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
         exif: Whether EXIF orientation is applied.
         sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
         pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
@@ -117,7 +120,7 @@ def convert(
     read_split, _ = arguments.split_or_shares(split)
     sharding = arguments.sharding(shards, shard, scheduler)
     writing = write_options(locals(), sharding.shards)
-    options = arguments.reading_options(locals() | {"split": read_split})
+    options = reading_options(locals() | {"split": read_split})
     spec = open_spec(source, options, source_dialect, "source_dialect")
     if isinstance(exclude, str | os.PathLike):
         spec = replace(spec, exclude=arguments.absolute_path(exclude, named("exclude")))

@@ -1,6 +1,6 @@
 """Writes a dataset's samples back into ordinary files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +8,8 @@ from anyrec.advice import advises
 from anyrec.errors import ExistsError, UsageError, wrap_os_errors
 from anyrec.formats.listing.extracted import SCHEMA, TABLE
 from anyrec.formats.registry import naming
-from anyrec.opening import Tables
+from anyrec.opening import Tables, reading_options
+from anyrec.roles import Role
 from anyrec.schema import SampleAxis
 from anyrec.sources.base import Source
 from anyrec.storage.filesystems import StorageOptions
@@ -52,6 +53,7 @@ def extract(
     fields: Sequence[str] | None = None,
     mode: str | None = None,
     masks: Sequence[str] = (),
+    roles: Mapping[str, Role] | None = None,
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
@@ -68,7 +70,7 @@ def extract(
 
     Args:
         source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined. Of the options
-            from `fields` on, a Dataset takes only `fields` and `masks`.
+            from `fields` on, a Dataset takes only `fields`, `masks` and `roles`.
         dest: A local folder that is new or empty.
         overwrite: Write into a folder that holds files. Those of the same name are replaced, and the others stay.
         on_error: "raise" stops at a bad sample, and "skip" leaves it out and lists it.
@@ -76,6 +78,7 @@ def extract(
         fields: Read only these fields.
         mode: How images are read: "RGB", "L", "stored" or "encoded".
         masks: Image fields that hold class ids.
+        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
         exif: Whether EXIF orientation is applied.
         sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
         pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
@@ -94,7 +97,7 @@ def extract(
     """
     skip_errors = arguments.skips_errors(on_error)
     folder = arguments.absolute_path(dest, "dest").resolve()
-    options = arguments.reading_options(locals())
+    options = reading_options(locals())
     opened = open_spec(source, options, dialect).stored_source()
     with wrap_os_errors(folder):
         _check_folder(folder, overwrite)

@@ -25,8 +25,10 @@ from anyrec.formats.listing.extracted import (
     is_formula,
 )
 from anyrec.keys import as_bytes, printable
+from anyrec.layouts.names import role_by_name
 from anyrec.progress import progress
-from anyrec.schema import IMAGE_SUFFIXES, Absent, Key, Kind, Picture, kind_of
+from anyrec.roles import spelled
+from anyrec.schema import IMAGE_SUFFIXES, Absent, Field, Key, Kind, Picture, kind_of
 from anyrec.sources.base import Source
 from anyrec.sources.scan import each_or_error, windows
 from anyrec.threads import Pool
@@ -192,7 +194,11 @@ def _schema_of(source: Source, files: list[str], others: list[str]) -> Schema:
         if [name] == files[:1]:
             column = "path"
         field = source.schema[name]
-        columns[column] = Entry(name, field.kind, mask=field.mask)
+        columns[column] = Entry(name, field.kind)
+        if field.role != role_by_name(name, Field(field.kind)):
+            columns[column].role = spelled(field.role)
+        if name != "label":  # whose names are the dataset's
+            columns[column].classes = field.classes
     schema = Schema(columns, source.info.classes and list(source.info.classes))
     if not source.info.keyed:
         schema.keys = None

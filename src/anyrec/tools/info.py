@@ -9,6 +9,7 @@ import numpy as np
 from anyrec.display.text import summary
 from anyrec.errors import DataError
 from anyrec.loading.windows import DEFAULT_WINDOW_BYTES, read_overhead
+from anyrec.roles import spelled
 from anyrec.sources.base import Source
 from anyrec.threads import SERIAL
 
@@ -27,6 +28,7 @@ class InfoReport:
         bytes: The size of the data files and their sidecars.
         files: The `path`, `count` and `bytes` of each data file.
         schema: What each field holds.
+        roles: The roles of the fields that have one, as `--roles` takes them.
         classes: The class names, if there are any.
         inferred: What was worked out about the layout and the encoding.
         metadata: The records, variables and attributes that only describe the dataset.
@@ -43,6 +45,7 @@ class InfoReport:
     bytes: int
     files: list[dict[str, Any]]
     schema: dict[str, str]
+    roles: dict[str, str | None]
     classes: list[str] | None
     inferred: list[str]
     metadata: list[str]
@@ -63,6 +66,7 @@ def info(source: Source) -> InfoReport:
         bytes=sum(file.size for file in source.info.files),
         files=[{"path": origin.data.name, "count": origin.samples, "bytes": origin.data.size} for origin in origins],
         schema={name: str(field) for name, field in source.schema.items()},
+        roles={name: spelled(field.role) for name, field in source.schema.items() if field.role},
         classes=source.info.classes,
         inferred=list(source.info.inferred),
         metadata=list(source.info.metadata),

@@ -12,7 +12,8 @@ from anyrec.errors import UsageError
 from anyrec.formats.listing.lists import Spelling
 from anyrec.formats.listing.pack_spec import PackSpec
 from anyrec.formats.registry import sink_for
-from anyrec.opening import Tables, open_options
+from anyrec.opening import Tables, given_roles, open_options
+from anyrec.roles import Role
 from anyrec.storage.filesystems import is_http
 from anyrec.storage.paths import Location
 from anyrec.storage.urls import is_url
@@ -49,6 +50,7 @@ def pack(
     field: str | None = None,
     with_: Mapping[str, Location] | None = None,
     masks: Sequence[str] = (),
+    roles: Mapping[str, Role] | None = None,
     root: Location | None = None,
     exts: Sequence[str] = (),
     text: Sequence[str] = (),
@@ -92,6 +94,7 @@ def pack(
         field: The files' field: "image", "mask", or "data" for files of any kind.
         with_: Folders by field name, whose files of the same relative stem are added.
         masks: Fields besides "mask" that hold class ids; in a list, columns of paths.
+        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
         root: What a list's paths are relative to, by default its folder.
         exts: Pack only files with these suffixes.
         text: Columns of a list that hold text, whatever it looks like.
@@ -130,7 +133,7 @@ def pack(
         root=root,
         field=field,
         companions=_companions(with_),
-        masks=arguments.names("masks", masks),
+        roles=given_roles(roles, arguments.names("masks", masks)),
         suffixes=tuple(f".{suffix.lower().lstrip('.')}" for suffix in arguments.names("exts", exts)),
         spelling=Spelling(arguments.names("text", text), decimal, quotes),
         fields=arguments.names("fields", fields),

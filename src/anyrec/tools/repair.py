@@ -1,7 +1,7 @@
 """Chooses the way to repair a file, and publishes the result whole."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,8 @@ from anyrec.formats.dialect import Dialect
 from anyrec.formats.registry import format_of, formats, naming, one_file
 from anyrec.formats.salvage import RepairReport, RepairRequest, SalvagedContainer, SalvagedRecords, SalvagedSamples
 from anyrec.metadata.table import SIDECAR_SUFFIX
-from anyrec.opening import Tables, open_container
+from anyrec.opening import Tables, open_container, reading_options
+from anyrec.roles import Role
 from anyrec.schema import Options, SampleAxis
 from anyrec.sources.reopening import Reopenable
 from anyrec.storage.file import File
@@ -38,6 +39,7 @@ def repair(
     fields: Sequence[str] | None = None,
     mode: str | None = None,
     masks: Sequence[str] = (),
+    roles: Mapping[str, Role] | None = None,
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
@@ -54,13 +56,14 @@ def repair(
 
     Args:
         source: One file or URL, or a Dataset. Of the options from `fields` on, a Dataset takes only `fields` and
-            `masks`.
+            `masks` and `roles`.
         dest: The local path of the copy. LMDB and RecordIO files keep their format.
         keep_doubtful: Also save records that nothing shows to be either valid or damaged.
         overwrite: Replace an existing destination.
         fields: Read only these fields.
         mode: How images are read: "RGB", "L", "stored" or "encoded".
         masks: Image fields that hold class ids.
+        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
         exif: Whether EXIF orientation is applied.
         sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
         pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
@@ -83,7 +86,7 @@ def repair(
     if index is not None:
         raise UsageError(f"repair takes no {arguments.named('index')}; leave it out, or put the index beside the file")
     target = arguments.absolute_path(dest, "dest")
-    options = arguments.reading_options(locals())
+    options = reading_options(locals())
     spec = open_spec(source, options, None)
     if len(spec.locations) != 1 and spec.view is None:
         raise UsageError("repair takes one file at a time")
@@ -107,7 +110,7 @@ def _is_whole_file(source: Reopenable) -> bool:
 
 def _combined(opened_with: Options, given: Options) -> Options:
     return replace(
-        opened_with, fields=given.fields or opened_with.fields, masks=opened_with.masks + given.masks, checksums=True
+        opened_with, fields=given.fields or opened_with.fields, roles=opened_with.roles + given.roles, checksums=True
     )
 
 

@@ -8,7 +8,7 @@ from anyrec.keys import as_key
 from anyrec.metadata.manifest import Manifest
 from anyrec.metadata.table import Row
 from anyrec.progress import progress
-from anyrec.schema import DecodeOptions, Key, Picture
+from anyrec.schema import DecodeOptions, Key, Picture, roles_of
 from anyrec.sources.base import Source
 from anyrec.sources.scan import windows
 from anyrec.sources.verified import verified_values
@@ -27,7 +27,7 @@ def require_some(name: str, report: RepairReport) -> None:
 def save_readable(source: Source, request: RepairRequest, overwrite: bool) -> None:
     """Save each sample that can be read. One without a key gets its old position as one."""
     samples = Input(source)
-    info = DatasetInfo(samples.classes, samples.masks, samples.kinds, features=samples.features)
+    info = DatasetInfo(samples.classes, samples.roles, samples.kinds, features=samples.features)
     with BatchWriter(request.target, info, overwrite=overwrite) as writer:
         failure = _write_readable(source, samples, writer, request.report)
         if failure and not writer.done:
@@ -79,7 +79,7 @@ def _info_of(manifest: Manifest) -> DatasetInfo:
         overrides["swapped"] = True
     return DatasetInfo(
         classes=manifest.classes,
-        masks=tuple(field.name for field in manifest.fields if field.mask),
+        roles=roles_of(manifest.schema),
         kinds={field.name: field.kind for field in manifest.fields},
         field_overrides=overrides,
         features=manifest.features or {},

@@ -1,6 +1,6 @@
 """Finds damage in a dataset's structure and samples."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from anyrec.errors import DataError, UsageError
 from anyrec.formats.registry import container_of, format_of
 from anyrec.formats.variables import Variable, Variables
 from anyrec.keys import printable
-from anyrec.opening import Tables, open_options
+from anyrec.opening import Tables, reading_options
+from anyrec.roles import Role
 from anyrec.schema import Options, SampleAxis
 from anyrec.sources.scan import bad_samples
 from anyrec.storage.file import File
@@ -70,6 +71,7 @@ def verify(
     fields: Sequence[str] | None = None,
     mode: str | None = None,
     masks: Sequence[str] = (),
+    roles: Mapping[str, Role] | None = None,
     exif: bool | None = None,
     sample_axis: SampleAxis | None = None,
     pattern: str | None = None,
@@ -85,7 +87,7 @@ def verify(
 
     Args:
         source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined. Of the options
-            from `fields` on, a Dataset takes only `fields` and `masks`.
+            from `fields` on, a Dataset takes only `fields`, `masks` and `roles`.
         shards: Split the work into this many shards.
         shard: Do only shard `i` of `n`, counted from 0, given as `(i, n)` or "i/n".
         scheduler: The address of a Dask cluster that runs the shards, 16 by default.
@@ -93,6 +95,7 @@ def verify(
         fields: Read only these fields.
         mode: How images are read: "RGB", "L", "stored" or "encoded".
         masks: Image fields that hold class ids.
+        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
         exif: Whether EXIF orientation is applied.
         sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
         pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
@@ -111,19 +114,7 @@ def verify(
         (True, 12, [])
     """
     sharding = arguments.sharding(shards, shard, scheduler)
-    options = open_options(
-        fields=fields,
-        mode=mode,
-        masks=masks,
-        exif=exif,
-        sample_axis=sample_axis,
-        pattern=pattern,
-        split=split,
-        table=table,
-        allow=allow,
-        index=index,
-        storage_options=storage_options,
-    )
+    options = reading_options(locals())
     spec = open_spec(source, options, dialect)
     spec.check_reads_checksums()
     total = sharding.shards or 1

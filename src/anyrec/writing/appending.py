@@ -8,6 +8,8 @@ import numpy as np
 
 from anyrec.errors import DataError, UsageError
 from anyrec.metadata.manifest import Manifest
+from anyrec.roles import joined
+from anyrec.schema import roles_of
 from anyrec.sources.base import Source
 from anyrec.sources.joins import classes_agree
 from anyrec.storage.naming import Naming
@@ -51,11 +53,12 @@ def joined_info(old: Source, path: Path, new: DatasetInfo) -> DatasetInfo:
     for name in (new.features.keys() & old.info.features.keys()) - {"label"}:
         if new.features[name] != old.info.features[name]:
             raise DataError(f"{path} declares {name!r} differently, as with other class names; convert both anew")
-    old_masks = tuple(name for name, field in old.schema.items() if field.mask)
+    roles = roles_of(old.schema)
+    roles |= {name: joined(name, [role, roles.get(name)]) or role for name, role in new.roles.items()}
     return replace(
         new,
         classes=max(new_classes, old_classes, key=len) or None,
-        masks=new.masks + old_masks,
+        roles=roles,
         kinds=stored_kinds(old),
         features={**new.features, **old.info.features},
         copied=len(old),

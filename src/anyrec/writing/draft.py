@@ -13,6 +13,7 @@ from anyrec.errors import DataError
 from anyrec.keys import as_bytes, as_key
 from anyrec.metadata.manifest import Block, KeyType, Manifest
 from anyrec.metadata.table import dump_block
+from anyrec.roles import Role
 from anyrec.schema import Key, Kind
 from anyrec.sources.scan import window_size
 from anyrec.writing.fields import EncodedColumn, FieldStats, UnevenError
@@ -46,7 +47,7 @@ class DatasetInfo:
     """What the writer knows of a dataset beyond its samples."""
 
     classes: list[str] | None = None
-    masks: tuple[str, ...] = ()
+    roles: Mapping[str, Role] = field(default_factory=dict)
     kinds: Mapping[str, Kind] = field(default_factory=dict)  # for fields whose first value does not show their kind
     manifest: Manifest = field(default_factory=Manifest)  # with the entries that describe the job
     field_overrides: Mapping[str, Any] = field(default_factory=dict)  # for each field's entry in the manifest
@@ -90,7 +91,7 @@ class Draft:
         size = 0
         for stats in old_stats:
             values = [item.sample[stats.name] for item in items]
-            updated, columns[stats.name] = stats.updated(values, self._info.masks)
+            updated, columns[stats.name] = stats.updated(values, self._info.roles.get(stats.name))
             new_stats.append(updated)
             size += updated.size - stats.size
         if len(items) > 1 and size > 2 * BATCH_BYTES:
@@ -161,7 +162,7 @@ class Draft:
             if name in self._info.kinds:
                 stats.append(FieldStats.of(name, self._info.kinds[name]))
             else:
-                stats.append(FieldStats.starting_with(name, sample[name], self._info.masks))
+                stats.append(FieldStats.starting_with(name, sample[name], self._info.roles.get(name)))
         return stats
 
     def _first_key_type(self, key: Key | None) -> KeyType:
@@ -254,7 +255,7 @@ class Draft:
 
     def _manifest(self) -> Manifest:
         info = self._info
-        fields = [stats.entry(info.masks, inline=stats.name in self._inline) for stats in self._stats]
+        fields = [stats.entry(info.roles.get(stats.name), inline=stats.name in self._inline) for stats in self._stats]
         return replace(
             info.manifest,
             dialect=self._sink.dialect,

@@ -10,8 +10,10 @@ from deflate import crc32
 from anyrec.codecs import field_values
 from anyrec.codecs.image_files import file_type, header, jpeg_header, orientation
 from anyrec.errors import DataError
+from anyrec.layouts.names import role_by_name
 from anyrec.metadata.manifest import FieldMeta
-from anyrec.schema import Array, Kind, Picture, kind_of
+from anyrec.roles import Role, spelled
+from anyrec.schema import Array, Field, Kind, Picture, kind_of
 from anyrec.writing.images import BARE_FILE, is_pillow
 from anyrec.writing.values import is_plain_array, storable
 
@@ -68,11 +70,11 @@ class FieldStats:
         return cls(name, kind)
 
     @classmethod
-    def starting_with(cls, name: str, value: Any, masks: tuple[str, ...]) -> "FieldStats":
+    def starting_with(cls, name: str, value: Any, role: Role | None) -> "FieldStats":
         """Return empty stats for a field whose first value decides its kind."""
         if is_pillow(value):
             # One bit may mean black and white, or truth values. Only the field's name can tell.
-            if value.mode == "1" and not _is_named_as_image(name, masks):
+            if value.mode == "1" and not _is_named_as_image(name, role):
                 return cls.of(name, "array")
             return cls.of(name, "picture")
         try:
@@ -80,14 +82,14 @@ class FieldStats:
         except Exception as error:
             raise _refusal(name, error) from error
 
-    def updated(self, values: Sequence[Any], masks: tuple[str, ...]) -> tuple[Self, EncodedColumn]:
+    def updated(self, values: Sequence[Any], role: Role | None) -> tuple[Self, EncodedColumn]:
         """Return new stats, so that refused samples leave no trace, and the encoded values."""
         examples = _one_of_each_type(values)
         plain = _PLAIN
         if self.kind == "bytes":
             plain = _PLAIN_OR_PICTURE
         if not plain.issuperset(map(type, examples)):
-            values = examples = self._storable(values, masks)
+            values = examples = self._storable(values, role)
         for value in examples:
             if self.kind not in ("object", _kind_of(value)):
                 raise self._uneven(f"held {self.kind} so far, but now a {type(value).__name__}")
@@ -96,24 +98,24 @@ class FieldStats:
         stats.count += len(values)
         stats.size += sum(map(len, column.data))
         if stats.has_declared_pictures and stats.pictures < stats.count:
-            stats._check_may_hold_other_bytes(masks)
+            stats._check_may_hold_other_bytes(role)
         return stats, column
 
     def _uneven(self, fault: str) -> UnevenError:
         return UnevenError(f"the field {self.name!r} {fault}", self.name)
 
-    def _storable(self, values: Sequence[Any], masks: tuple[str, ...]) -> list[Any]:
+    def _storable(self, values: Sequence[Any], role: Role | None) -> list[Any]:
         if all(map(is_plain_array, values)):
             return list(values)
-        is_mask = self.name == "mask" or self.name in masks
+        is_mask = _role_of_images(self.name, role) == "mask"
         try:
             return [storable(value, self.kind, is_mask=is_mask) for value in values]
         except Exception as error:
             raise _refusal(self.name, error) from error
 
-    def _check_may_hold_other_bytes(self, masks: tuple[str, ...]) -> None:
+    def _check_may_hold_other_bytes(self, role: Role | None) -> None:
         """Refuse images among other bytes, where they would be read as bytes too."""
-        if not _is_named_as_image(self.name, masks):
+        if not _is_named_as_image(self.name, role):
             raise self._uneven("mixes images with other bytes; give each a field of its own")
 
     def _take(self, values: Sequence[Any]) -> EncodedColumn:
@@ -186,18 +188,18 @@ class FieldStats:
             self.vouched &= style.verified
             self.styles = _united(self.styles, [style.mode])
 
-    def _holds_images(self, masks: tuple[str, ...]) -> bool:
-        if _is_named_as_image(self.name, masks):
+    def _holds_images(self, role: Role | None) -> bool:
+        if _is_named_as_image(self.name, role):
             return self.pictures > 0
         if self.has_declared_pictures:
             return True
         # Other bytes may start like an image by chance, but then none has a valid header.
         return self.name != "data" and self.pictures == self.count and bool(self.modes)
 
-    def entry(self, masks: tuple[str, ...], *, inline: bool) -> FieldMeta:
+    def entry(self, role: Role | None, *, inline: bool) -> FieldMeta:
         """Return the field's entry in the manifest."""
         kind = self.kind
-        if self._holds_images(masks):
+        if self._holds_images(role):
             kind = "picture"
         dtype = None
         if self.dtypes and (self.kind == "number" or len(self.dtypes) == 1):
@@ -214,6 +216,11 @@ class FieldStats:
         exif = self.exif
         if exif is None:
             exif = self.default_exif
+        if role is None and "mask" in self.styles:
+            role = "mask"
+        usual = role_by_name(self.name, Field(kind, dtype, shape))
+        if role is None and rank and shape is None:  # the reader sees no axes where the shapes differ
+            role = role_by_name(self.name, Field(kind, dtype, (1,) * rank))
         return FieldMeta(
             name=self.name,
             kind=kind,
@@ -225,14 +232,19 @@ class FieldStats:
             modes=tuple(sorted(self.modes)),
             exif=exif,
             decodes=kind == "picture" and self.vouched and self.pictures == self.count,
-            mask=self.name in masks or "mask" in self.styles,
+            mask=role == "mask",
             held=inline,
             turned=self.exif or None,
+            role=None if role in ("mask", usual) else spelled(role),
         )
 
 
-def _is_named_as_image(name: str, masks: tuple[str, ...]) -> bool:
-    return name in ("image", "mask", *masks)
+def _role_of_images(name: str, role: Role | None) -> Role | None:
+    return role or role_by_name(name, Field("picture"))
+
+
+def _is_named_as_image(name: str, role: Role | None) -> bool:
+    return name == "image" or role == "image" or _role_of_images(name, role) == "mask"
 
 
 def _kind_of(value: Any) -> Kind:

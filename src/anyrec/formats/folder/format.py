@@ -80,4 +80,4 @@ class Rows(Dialect):
                 f"{container.file.name}: a list is read only from a disk; `anyrec pack` it, and upload that"
             )
         with wrap_os_errors(container.file.name):
-            return RowSource(PackSpec(Path(container.file.location), masks=options.masks))
+            return RowSource(PackSpec(Path(container.file.location), roles=dict(options.roles)))

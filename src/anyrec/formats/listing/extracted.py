@@ -5,6 +5,7 @@ import io
 import json
 import posixpath
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,8 +32,10 @@ class Entry:
     field: str
     kind: Kind
     dtype: str | None = None
-    mask: bool = False
+    mask: bool = False  # as release 0.2 states that role
     exif: bool = True
+    role: str | None = None
+    classes: Sequence[str] | None = None
 
     @property
     def names_files(self) -> bool:

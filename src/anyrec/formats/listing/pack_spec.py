@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from anyrec.formats.listing.lists import Spelling
+from anyrec.roles import Role
 from anyrec.schema import Options
 
 
@@ -16,7 +17,7 @@ class PackSpec:
     root: Path | None = None  # what a list's paths are relative to
     field: str | None = None  # of the listed files
     companions: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # a folder for each further field
-    masks: tuple[str, ...] = ()
+    roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)
     suffixes: tuple[str, ...] = ()
     spelling: Spelling = dataclasses.field(default_factory=Spelling)
     fields: tuple[str, ...] = ()  # by default, all

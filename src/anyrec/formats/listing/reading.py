@@ -18,6 +18,7 @@ from anyrec.formats.listing.rows import Listing
 from anyrec.formats.members import MODE_PROBES, usual_mode
 from anyrec.keys import ByteKeys, as_bytes, byte_keys
 from anyrec.lazy import cached_property
+from anyrec.roles import checked
 from anyrec.schema import Array, Columns, DecodeOptions, Field, Key, Picture, columns_of, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.facts import DialectHints, ReadCost, SourceInfo
@@ -61,6 +62,11 @@ class RowSource(Source):
         names = [*self._readers, *map(listing.field_of, listing.parsers)]
         columns = {name: [sample[name] for sample in probes if name in sample] for name in names}
         self.schema = {name: _field(column, entries.get(name)) for name, column in columns.items()}
+        for name in entries.keys() & self.schema.keys():
+            entry = entries[name]
+            role = checked(name, entry.role) if entry.role else None
+            classes = tuple(entry.classes or ()) or None
+            self.schema[name] = replace(self.schema[name], mask=entry.mask, role=role, classes=classes)
         for name in listing.optional_fields():
             self.schema[name] = replace(self.schema[name], optional=True)
         images = {name: column for name, column in columns.items() if column and self.schema[name].kind == "picture"}
@@ -68,7 +74,7 @@ class RowSource(Source):
             name: DecodeOptions(usual_mode(image.data for image in column), column[0].style.exif)
             for name, column in images.items()
         }
-        hints = DialectHints(decoding, listing.masks, find_version=self._version)
+        hints = DialectHints(decoding, listing.roles, find_version=self._version)
         keyed = listing.rows[0].key is not None
         self.info = SourceInfo(keyed=keyed, hints=hints, find_classes=lambda: listing.classes)
         sizes = [len(image.data) for column in images.values() for image in column]

@@ -52,7 +52,7 @@ class Listing:
         self._spec = spec
         self.main_field = spec.field or "image"
         self.classes: list[str] | None = None
-        self.masks = spec.masks
+        self.roles = dict(spec.roles)
         self.parsers: dict[str, Parser] = {}  # by column
         self.entries: dict[str, extracted.Entry] = {}  # by column, for a table that `extract` wrote
         self._file_columns: dict[str, Parser] = {}  # which give the path of another file
@@ -111,7 +111,10 @@ class Listing:
         parse = self.parsers.get("label")
         if classes:
             numbers = self._number_classes(classes)
-            renumbered = {old: numbers[name] for old, name in enumerate(classes) if numbers[name] != old}
+            kept = dict(enumerate(self.classes or ()))
+            renumbered = {old: numbers[name] for old, name in enumerate(classes) if kept.get(old) != name}
+            if renumbered and len(set(classes)) < len(classes):
+                raise DataError(f"{self._spec.source} has two classes of one name, so it cannot be numbered anew")
             if parse and renumbered:
                 self.parsers["label"] = lambda cell: _renumbered(parse(cell), renumbered)
         elif parse in (str, extracted.unescaped) and self._spec.number_labels:
@@ -125,21 +128,19 @@ class Listing:
         self.entries = {name: entry for name, entry in schema.columns.items() if name in ("path", *self.parsers)}
         self.main_field = self._spec.field or self.field_of("path")
         for column, entry in self.entries.items():
-            if entry.mask:
-                self.masks += (entry.field,)
             if entry.names_files and column != "path":
                 self._file_columns[column] = self.parsers.pop(column)
 
     def _find_mask_columns(self) -> None:
         """Take the columns named by --masks as paths, and also a column `mask` of images' names."""
-        named = {name.lower() for name in self._spec.masks}
+        named = {name.lower() for name, role in self.roles.items() if role == "mask"}
         if self._has_column_of_masks():
             named.add("mask")
         for column in [column for column in self.parsers if column in named]:
             del self.parsers[column]
             self._file_columns[column] = relative
         spelled = {column: self.field_of(column) for column in self._file_columns}
-        self.masks = tuple(spelled.get(name.lower(), name) for name in self.masks)
+        self.roles = {spelled.get(name.lower(), name): role for name, role in self.roles.items()}
 
     def _has_column_of_masks(self) -> bool:
         if "mask" not in self.parsers or "mask" in (*self.entries, *map(str.lower, self._spec.spelling.texts)):

@@ -14,7 +14,7 @@ from anyrec.codecs.encodings import IMAGE, Encoding, infer_encoding
 from anyrec.codecs.image_files import file_type, orientation
 from anyrec.errors import DataError, FormatError, RefusedError, wrap_parse_errors
 from anyrec.formats.dialect import Dialect, Evidence, Strength
-from anyrec.formats.members import MODE_PROBES, are_masks, usual_mode
+from anyrec.formats.members import MODE_PROBES, role_of_pictures, usual_mode
 from anyrec.formats.parquet.footer import reading
 from anyrec.formats.parquet.partitions import partition_of
 from anyrec.formats.parquet.reader import Convert, Parquet, rows_of
@@ -23,6 +23,7 @@ from anyrec.keys import ByteKeys, as_bytes, byte_keys
 from anyrec.lazy import cached_property
 from anyrec.metadata.manifest import Manifest
 from anyrec.metadata.table import SIDECAR_SUFFIX
+from anyrec.roles import checked
 from anyrec.schema import Array, Column, Columns, DecodeOptions, Field, Key, Options, Picture, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.declared import Declared, leaves
@@ -32,6 +33,7 @@ from anyrec.threads import SERIAL, Pool
 KEY_COLUMN = "__key__"  # as the Hub names it in what it makes of WebDataset's shards
 HUB_METADATA = b"huggingface"
 OWN_METADATA = b"anyrec"  # how the images are read, for when the sidecar is missing
+OWN_ROLES = b"anyrec.roles"
 OVERHEAD_BYTES = 64
 
 
@@ -50,13 +52,13 @@ class ColumnsDialect(Dialect):
             described = {name: feature for name, feature in stated.items() if _says_more(feature)}
             kinds = {name: feature.get("_type") for name, feature in features.items()}
             types = {field.name: field.type for field in container.schema if field.name != KEY_COLUMN}
-            settings = _settings_of(container)
+            settings = _stated(container, OWN_METADATA)
+            roles = {name: checked(name, role) for name, role in _stated(container, OWN_ROLES).items()}
         if len(types) + (KEY_COLUMN in container.schema.names) < len(container.schema):
             raise DataError(f"{container.file.name} has two columns of one name; write it anew with one renamed")
         schema = {name: _field_of(kind) for name, kind in types.items()}
         converters: dict[str, Convert] = dict.fromkeys(types, values_of)
         decoding = {}
-        masks = []
         wanted = [name for name in types if name in (options.fields or types)]
         structs = [name for name in wanted if is_file_struct(types[name])]
         media = {name: features[name] for name in structs if kinds.get(name) not in (None, "Image")}
@@ -65,24 +67,23 @@ class ColumnsDialect(Dialect):
             if not _may_hold_files(types[name]) or name in media:
                 continue
             if name in settings:
-                decoding[name], is_mask = settings[name]
+                decoding[name] = DecodeOptions(settings[name]["mode"], settings[name]["exif"])
             else:
                 files = _files_in_group(container, name, 0)
                 if kinds.get(name) != "Image" and infer_encoding(files) != Encoding(IMAGE):
                     continue
                 decoding[name] = DecodeOptions(_mode_of(container, name, files), exif=True)
-                is_mask = are_masks(name, files) and features.get(name, {}).get("mode") != "RGB"
+                if features.get(name, {}).get("mode") != "RGB":
+                    roles[name] = role_of_pictures(name, files)
             schema[name] = Field("picture")
             converters[name] = _pictures
             if name in unsettled and options.exif is None:
                 converters[name] = _upright_pictures
-            if is_mask:
-                masks.append(name)
         source = _ColumnSource(container, schema, converters, partition_of(container.file.name, types), wanted)
         source.info = SourceInfo(
             keyed=KEY_COLUMN in container.schema.names,
             features=media | {name: described[name] for name in wanted if name in described},
-            hints=DialectHints(decoding, masks),
+            hints=DialectHints(decoding, roles),
         )
         return Declared(source, options)
 
@@ -96,14 +97,11 @@ def _says_more(feature: Any) -> bool:
 
 def _features_of(container: Parquet) -> dict[str, Any]:
     """Return what the Hub's metadata says of each column."""
-    stated = json.loads((container.schema.metadata or {}).get(HUB_METADATA, b"{}"))
-    return dict((stated.get("info") or {}).get("features") or {})
+    return dict((_stated(container, HUB_METADATA).get("info") or {}).get("features") or {})
 
 
-def _settings_of(container: Parquet) -> dict[str, tuple[DecodeOptions, bool]]:
-    """Return how each field of images that anyrec wrote is decoded, and whether it is a mask."""
-    stated = json.loads((container.schema.metadata or {}).get(OWN_METADATA, b"{}"))
-    return {name: (DecodeOptions(entry["mode"], entry["exif"]), entry["mask"]) for name, entry in stated.items()}
+def _stated(container: Parquet, key: bytes) -> Any:
+    return json.loads((container.schema.metadata or {}).get(key, b"{}"))
 
 
 def _unsettled_images(container: Parquet) -> list[str]:
@@ -128,10 +126,10 @@ def _unsettled_images(container: Parquet) -> list[str]:
 def check_knows_masks(container: Parquet, options: Options) -> None:
     """Refuse a file whose lost sidecar may have named masks that would now be read as images."""
     for name in _unsettled_images(container):
-        if options.masks or name in ("image", "mask") or name not in (options.fields or [name]):
+        if options.roles or name == "image" or name not in (options.fields or [name]):
             continue
         files = _files_in_group(container, name, 0)
-        if not are_masks(name, files) and set(map(file_type, files)) != {"jpg"}:
+        if role_of_pictures(name, files) != "mask" and set(map(file_type, files)) != {"jpg"}:
             raise FormatError(
                 f"{container.file.name} lacks its {SIDECAR_SUFFIX} file, which alone tells whether {name!r} holds "
                 f"masks. Put that back beside it, or name all masks, as in masks=[{name!r}] (--masks {name}). "

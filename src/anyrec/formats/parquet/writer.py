@@ -15,11 +15,12 @@ import pyarrow.parquet as pq
 
 from anyrec.codecs import field_values
 from anyrec.errors import DataError, UsageError
-from anyrec.formats.parquet.columns import HUB_METADATA, KEY_COLUMN, OWN_METADATA, is_file_struct
-from anyrec.imaging.roles import words_of
+from anyrec.formats.parquet.columns import HUB_METADATA, KEY_COLUMN, OWN_METADATA, OWN_ROLES, is_file_struct
 from anyrec.keys import ByteKeys, offsets_of, printable
+from anyrec.layouts.names import main_label, with_usual_roles
 from anyrec.metadata.manifest import FieldMeta, Manifest
 from anyrec.metadata.table import load_block
+from anyrec.roles import spelled
 from anyrec.schema import Array, Kind
 from anyrec.sources.declared import leaves
 from anyrec.storage.local import LocalFile
@@ -102,19 +103,19 @@ class _Spooled:
         if manifest.keyed:
             types[KEY_COLUMN] = pa.int64() if manifest.keys == "int" else pa.string()
         pictures = [field for field in manifest.fields if field.kind == "picture"]
-        settings = {field.name: {"mode": field.mode, "exif": field.exif, "mask": field.mask} for field in pictures}
+        settings = {field.name: {"mode": field.mode, "exif": field.exif} for field in pictures}
         features: dict[str, Any] = {name: {"_type": "Image"} for name in settings}
         for name, feature in (manifest.features or {}).items():
             if types.get(name, pa.binary()) == pa.binary() or (name in settings and not any(leaves(feature, "Image"))):
                 continue
             features[name] = feature
             types[name] = _with_paths(types[name])
-        labels = [name for name, kind in types.items() if kind == pa.int64() and words_of(name) & {"label", "class"}]
-        if "label" in types:
-            labels = [name for name in labels if name == "label"]
-        if manifest.classes and len(labels) == 1:
-            features[labels[0]] = {"names": manifest.classes, "_type": "ClassLabel"}
+        schema = with_usual_roles(manifest.schema)
+        label = main_label(schema) or ""
+        if manifest.classes and types.get(label) == pa.int64():
+            features[label] = {"names": manifest.classes, "_type": "ClassLabel"}
         stated = {HUB_METADATA: json.dumps({"info": {"features": features}}), OWN_METADATA: json.dumps(settings)}
+        stated[OWN_ROLES] = json.dumps({name: spelled(field.role) for name, field in schema.items() if field.role})
         return pa.schema(types, stated)
 
     def _type(self, number: int, field: FieldMeta) -> Any:

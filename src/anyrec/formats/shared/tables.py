@@ -259,7 +259,7 @@ class Tabled(Selected):
             self.schema |= files.schema
             decoding = {**hints.decoding, **files.info.hints.decoding}
             decoding = {name: style._replace(exif=False) for name, style in decoding.items()}
-            hints = replace(hints, decoding=decoding, masks=[*hints.masks, *files.info.hints.masks])
+            hints = replace(hints, decoding=decoding)
         self.info = replace(inner.info, hints=hints, manifest=None)
         if "label" in self._columns:
             hints = replace(hints, numbers_classes=bool(about["classes"]))

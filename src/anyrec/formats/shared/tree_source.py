@@ -6,12 +6,12 @@ from typing import Any
 
 from anyrec.codecs import values
 from anyrec.codecs.encodings import JSON, TEXT, Encoding
-from anyrec.formats.members import Members, are_masks
+from anyrec.formats.members import Members, role_of_pictures
 from anyrec.formats.record_sources import Part, PartsSource
 from anyrec.formats.record_values import decoded_probes, probes_of, value_source
 from anyrec.formats.template_source import inferred_part
 from anyrec.keys import ByteKeys
-from anyrec.layouts.names import is_image, is_mask_name
+from anyrec.layouts.names import is_image
 from anyrec.layouts.stems import stem_of
 from anyrec.lazy import cached_property
 from anyrec.schema import Absent, Array, Column, Columns, DecodeOptions, Field, Key, Options, Picture, field_of
@@ -81,15 +81,14 @@ class TreeSource(PartsSource):
         self._keys = keys
         self._labels = labels if classes else None
         pictures = {name: part.rows for name, part in parts.items() if part.field.kind == "picture"}
-        masks = [
-            name for name, own in pictures.items() if is_mask_name(name) or are_masks(name, members.some_files(own))
-        ]
+        for name, own in pictures.items():
+            self.schema[name] = self.schema[name].with_role(role_of_pictures(name, members.some_files(own)))
         # Turning a picture would part it from the masks or boxes in its other files.
         exif = (len(parts) == 1 or bool(classes and len(pictures) == 1)) and members.turns_pictures
         decoding = {name: DecodeOptions(members.mode_of(own), exif) for name, own in pictures.items()}
         if classes:
             self.schema["label"] = Field("number", "int64")
-        self.info = SourceInfo(keyed=True, hints=DialectHints(decoding, masks), find_classes=lambda: classes or None)
+        self.info = SourceInfo(keyed=True, hints=DialectHints(decoding), find_classes=lambda: classes or None)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if self._labels is None:

@@ -34,7 +34,7 @@ def refuse_lost_sidecar(tar: Tar) -> None:
     if tar.lost is None:
         raise DataError(
             f'{problem}. Put it beside the file, or pass dialect="archive" (--dialect archive) for the bare members, '
-            "with masks= and exif= as they need"
+            "with masks=, roles= and exif= as they need"
         )
     tar.lost.append(f"the settings: {problem}")
 

@@ -54,7 +54,7 @@ class TarSink(SidecarSink):
         return store
 
     def finish(self, manifest: Manifest) -> None:
-        if any(field.mask or field.turned for field in manifest.fields):
+        if any(field.mask or field.role or field.turned for field in manifest.fields):
             self._data.append(header_of(MARK, 0))
         self._data.append(bytes(END_BYTES))
         super().finish(replace(manifest, data_bytes=self._data.size))

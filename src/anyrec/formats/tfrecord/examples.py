@@ -12,7 +12,7 @@ import numpy as np
 from anyrec.codecs.protobuf import example
 from anyrec.errors import DataError, FormatError
 from anyrec.formats.dialect import Dialect, Evidence, Strength, mostly
-from anyrec.formats.members import are_masks, usual_mode
+from anyrec.formats.members import role_of_pictures, usual_mode
 from anyrec.formats.record_sources import RecordsBase
 from anyrec.formats.tfrecord.features import Feature
 from anyrec.formats.tfrecord.reader import TfRecord
@@ -96,22 +96,24 @@ class _ExampleSource(RecordsBase):
         self.schema = {name: feature.field for name, feature in features.items()}
         images = {name: features[name].files for name, field in self.schema.items() if field.kind == "picture"}
         decoding = {name: DecodeOptions(usual_mode(files)) for name, files in images.items()}
-        masks = [name for name, files in images.items() if are_masks(name, files)]
+        roles = {
+            name: role_of_pictures(name, feature.files) for name, feature in features.items() if feature.holds_images
+        }
         described: dict[str, Any] = {}
         for name, feature in features.items():
             stated = description.features.get(name)
             if stated and stated.kind == "LabeledImage":
-                masks.append(name)
+                roles[name] = "mask"
             if stated and name in images and stated.shape[-1:] == (3,):
                 decoding[name] = DecodeOptions("RGB")
             if feature.holds_images and name not in images:
                 image = {"_type": "Image", "mode": usual_mode(feature.files), "exif": False}
-                described[name] = [image | {"mask": name in masks or are_masks(name, feature.files)}]
+                described[name] = [image | {"mask": roles.pop(name) == "mask"}]
             elif stated and stated.classes:
                 described[name] = {"_type": "ClassLabel", "names": stated.classes}
         # Other shards have a part in the types, and so in what the cache holds.
         version = repr([self.schema, [str(feature.encoding) for feature in features.values()]])
-        hints = DialectHints(decoding, masks, sidecars=description.files, find_version=lambda: version)
+        hints = DialectHints(decoding, roles, sidecars=description.files, find_version=lambda: version)
         self.info = SourceInfo(features=described, hints=hints)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:

@@ -13,7 +13,7 @@ from anyrec.errors import DataError, UsageError
 from anyrec.joining import concat
 from anyrec.layouts.decide import AmbiguousError, ChoiceError
 from anyrec.opening import files_of, open_source
-from anyrec.schema import Absent, Array, Key, Options, Picture
+from anyrec.schema import Absent, Array, Key, Options, Picture, roles_of
 from anyrec.sources.base import Source, fingerprint
 from anyrec.sources.declared import carried_features
 from anyrec.sources.scan import each_or_error
@@ -135,7 +135,7 @@ def as_dataset(source: Sources) -> Dataset | None:
 
 def without_file_options(options: Options) -> Options:
     """Return those options that apply to a Dataset too."""
-    return Options(fields=options.fields, masks=options.masks)
+    return Options(fields=options.fields, roles=options.roles)
 
 
 def _listed(source: Sources) -> list[Any]:
@@ -150,11 +150,11 @@ def _only_for_files(keyword: str) -> UsageError:
 
 def _view_spec(source: Source, options: Options) -> OpenSpec:
     fields = options.fields or ()
-    for keyword, names in (("fields", fields), ("masks", options.masks)):
+    for keyword, names in (("fields", fields), ("roles", dict(options.roles))):
         for name in names:
             if name not in source.schema:
                 raise UsageError(f"{named(keyword)} names {name!r}, but the fields are {list(source.schema)}")
-    view = StoredView(source, fields, options.masks)
+    view = StoredView(source, fields, options.roles)
     locations = tuple(dict.fromkeys(origin.data.location for origin in source.info.origins))
     digest = view_digest(view)
     if digest is None:
@@ -176,6 +176,7 @@ class Input:
         self.classes = source.info.classes
         self.kinds = stored_kinds(source)
         self.features = carried_features(source)
+        self.roles = roles_of(source.schema)
         self.masks = tuple(name for name, entry in source.schema.items() if entry.mask)
         self.item_bytes = source.cost.sample_bytes
         self.prefers_bulk_reads = source.cost.prefers_bulk_reads

@@ -16,7 +16,7 @@ from anyrec.formats.listing.lists import Row
 from anyrec.formats.listing.pack_spec import PackSpec
 from anyrec.formats.listing.reading import RowSource, read_each, read_file, version_of
 from anyrec.imaging.decode_errors import decode_error
-from anyrec.layouts.names import is_image
+from anyrec.layouts.names import is_image, with_usual_roles
 from anyrec.schema import Absent, Array, Columns, DecodeOptions, Field, Picture
 from anyrec.sources.base import Fields, Source, View, fingerprint
 from anyrec.sources.views import Selected
@@ -115,12 +115,13 @@ class _Files(View):
         schema = {self.main: inner.schema[self._first]}
         schema |= {name: self._companion_field(name) for name in self._companions}
         schema |= {name: inner.schema[name] for name in others}
-        masks = self.listed.masks if self.listed else spec.masks
-        for keyword, chosen in (("masks", masks), ("fields", spec.fields)):
+        roles = self.listed.roles if self.listed else spec.roles
+        for keyword, chosen in (("roles", roles), ("fields", spec.fields)):
             for name in set(chosen) - set(schema):
                 raise UsageError(f"{named(keyword)} names {name!r}, but the fields are {names}")
-        for name in schema.keys() & {"mask", *masks}:
-            schema[name] = replace(schema[name], mask=schema[name].kind in ("picture", "array"))
+        if spec.field:  # the role went by the old name
+            schema[self.main] = schema[self.main].with_role(None)
+        schema = with_usual_roles(schema | {name: schema[name].with_role(role) for name, role in roles.items()})
         self.schema = {name: schema[name] for name in spec.fields or schema}
 
     def _companion_field(self, name: str) -> Field:

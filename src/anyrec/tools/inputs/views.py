@@ -8,13 +8,14 @@ import numpy as np
 import xxhash
 
 from anyrec.lazy import cached_property
+from anyrec.roles import Boxes, Points, Role
 from anyrec.schema import Array, Columns
 from anyrec.sources.base import Fields, Source, View
 from anyrec.sources.cached import undecoded
 from anyrec.sources.facts import ReadCost
 from anyrec.sources.mapped import Mapped
 from anyrec.sources.reopening import Reopenable
-from anyrec.sources.views import with_masks
+from anyrec.sources.views import with_roles
 from anyrec.storage.user_code import is_built_in
 from anyrec.threads import Pool
 from anyrec.writing.images import is_pillow
@@ -27,20 +28,20 @@ class StoredView(View):
     Where a file has no keys, a selection keeps its samples' old positions as theirs.
     """
 
-    def __init__(self, given: Source, fields: Sequence[str], masks: Sequence[str]) -> None:
+    def __init__(self, given: Source, fields: Sequence[str], roles: Sequence[tuple[str, Role]]) -> None:
         inner = given
         if given.info.is_mapped:
             inner = Mapped(given, _storable_sample)
-        super().__init__(with_masks(inner, masks))
+        super().__init__(with_roles(inner, dict(roles)))
         self.given = given
         self._fields = fields
-        self._masks = masks
+        self._roles = roles
         if fields:
             self.schema = {name: self.inner.schema[name] for name in fields}
         self.info = replace(self.inner.info, keyed=_has_keys_to_keep(given), find_tuple_fields=lambda: None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredView, (self.given, self._fields, self._masks)
+        return StoredView, (self.given, self._fields, self._roles)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if fields is None and self._fields:
@@ -89,7 +90,7 @@ def view_digest(view: Source) -> str | None:
             digest.update(ascii((part.recipe.options, part.recipe.dialect, versions)).encode())
         elif isinstance(part, np.ndarray):
             digest.update(xxhash.xxh3_128_digest(part.tobytes()))
-        elif isinstance(part, str | int | None):
+        elif isinstance(part, str | int | Boxes | Points | None):
             digest.update(f"{part!a},".encode())
         else:
             return None

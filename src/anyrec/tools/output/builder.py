@@ -112,7 +112,7 @@ class ShardBuilder:
         manifest = self._job_entries(shard)
         writer = BatchWriter(
             path,
-            DatasetInfo(self.input.classes, self.input.masks, self.input.kinds, manifest, features=self.input.features),
+            DatasetInfo(self.input.classes, self.input.roles, self.input.kinds, manifest, features=self.input.features),
             overwrite=overwrite,
             append=self.append,
             dialect=self.options.dialect,

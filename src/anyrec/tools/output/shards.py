@@ -9,6 +9,7 @@ from typing import NamedTuple
 from anyrec.errors import DataError, NotFoundError, wrap_os_errors
 from anyrec.formats.manifests import manifest_at
 from anyrec.formats.registry import one_file
+from anyrec.layouts.names import role_by_name
 from anyrec.metadata.manifest import FieldMeta, Manifest
 from anyrec.redaction import url_name
 from anyrec.storage.durable import replacing
@@ -86,4 +87,4 @@ def fields_to_widen(manifests: Mapping[OutputShard, Manifest]) -> dict[OutputSha
 
 
 def _can_be_widened(entry: FieldMeta) -> bool:
-    return entry.kind == "picture" and not entry.mask and entry.name != "mask"
+    return entry.kind == "picture" and (entry.as_field().role or role_by_name(entry.name, entry.as_field())) != "mask"

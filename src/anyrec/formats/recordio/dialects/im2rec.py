@@ -163,4 +163,7 @@ class Detection(Dialect):
         }
         source = HeaderSource(container, None, readers, options)
         source.schema |= {name: Field("array", source.schema[name].dtype) for name in readers}
+        source.schema["label"] = source.schema["label"].with_role(
+            "fixed"
+        )  # the header and the rows, as they are stored
         return source
