@@ -14,6 +14,7 @@ from anyrec.advice import advises, python_call, spelled, tried
 from anyrec.dataset import Dataset
 from anyrec.errors import FormatError, UsageError
 from anyrec.formats import shards
+from anyrec.formats.annotations.objects import hub_objects
 from anyrec.formats.base import Format
 from anyrec.formats.container import Container
 from anyrec.formats.dialect import Dialect, detect, named
@@ -384,7 +385,7 @@ def open_container(container: Container, options: Options, wanted: str | Dialect
     else:
         dialect, reason = _choose_dialect(file_format, container, wanted, options)
         name = dialect.name
-        source = _open_splits(dialect, container, options)
+        source, options = hub_objects(functools.partial(_open_splits, dialect, container), options)
     if options.pattern and not getattr(dialect, "takes_pattern", False) and is_built_in(type(dialect or file_format)):
         raise UsageError(f"{container.file.name} is read as {name}, on which pattern= has no effect; leave it out")
     files = list(dict.fromkeys([*container.files, *source.info.hints.sidecars]))

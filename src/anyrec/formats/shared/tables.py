@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -33,22 +34,20 @@ from anyrec.threads import Pool
 OpenTree = Callable[[Members, Options, Collection[int] | None], Source]
 
 
-def outside(name: str, data: File, options: Options) -> Content:
+def outside(name: str, data: File, options: Options) -> File:
     """Return the table of this name beside the data, or else at this path or URL."""
     folder = naming().dataset_path(data.location).rstrip("/").rpartition("/")[0]
     is_relative = "://" not in name and not name.startswith("/")
     for location in [f"{folder}/{name}"] * is_relative + [name]:
-        try:
-            file = one_file(location, options.storage_options)
-        except NotFoundError:
-            continue
-        return Content(file.name, file.read())
+        with suppress(NotFoundError):
+            return one_file(location, options.storage_options)
     raise NotFoundError(f"there is no table {url_name(name)} in {data.name} or beside it; check its path")
 
 
 def by_keys(source: Source, options: Options) -> Source:
     """Return the samples whose keys the tables name."""
-    tables = [outside(name, source.info.files[0], options) for name in options.table]
+    files = [outside(name, source.info.files[0], options) for name in options.table]
+    tables = [Content(file.name, file.read()) for file in files]
     digest = _digest(tables, options)
 
     def build() -> dict[str, Array]:

@@ -12,6 +12,7 @@ from anyrec.formats.listing import extracted
 from anyrec.formats.listing.lists import Content
 from anyrec.formats.listing.sheets import lists_samples
 from anyrec.formats.members import Members
+from anyrec.formats.registry import one_file
 from anyrec.formats.shared.tables import OpenTree, names_in, no_documents, outside
 from anyrec.layouts import names
 from anyrec.layouts.decide import AmbiguousError, Choice, ChoiceError, Mixing, SplitsError, listed
@@ -19,7 +20,10 @@ from anyrec.layouts.patterns import as_literal
 from anyrec.layouts.splits import is_meant, one_split, places_of, subfolders, training_first
 from anyrec.layouts.stems import mains_of, stem_of, top_folder
 from anyrec.lazy import cached_property
+from anyrec.redaction import url_name
 from anyrec.schema import Options
+from anyrec.storage.file import File
+from anyrec.storage.image_folder import ImageFolder
 
 MAX_READ = 100
 FEW = 2  # tables may be named like a picture by chance, as one is like its dataset's logo
@@ -37,7 +41,7 @@ class TreeLists:
         """Return the tables that `table=` names, or else the Hub's, or else the list that is named like the split."""
         options = self._options
         if options.table:
-            return list(map(self._named, options.table))
+            return list(map(self.named, options.table))
         hub = [path for path in self._survey["tables"] if _name(path) == names.HUB_TABLE and not options.pattern]
         hub = [path for path in hub if names.HUB_COLUMN.encode() in self._read(path).data]
         if hub and (options.split or len(hub) > 1):
@@ -112,14 +116,25 @@ class TreeLists:
             choices.append(kind(table=path))
         return sorted(choices, key=lambda choice: isinstance(choice, Mixing))
 
-    def _named(self, name: str) -> Content:
-        """Return a table inside the tree or below its top folder, or else outside."""
+    def named(self, name: str) -> Content:
+        """Return the table of this name."""
+        path, file = self.located(name)
+        if file is None or path in self._members:
+            return self._read(path)
+        return Content(file.name, file.read())
+
+    def located(self, name: str) -> tuple[str, File | None]:
+        """Find a table inside the tree or below its top folder, or else outside. One in an archive has no file."""
+        root = self._members.file
         folders = self._members.path(len(self._members) - 1).split("/") if len(self._members) else []
         for depth in range(len(folders)):
             path = posixpath.normpath(posixpath.join(*folders[:depth], name.replace("\\", "/")))
-            if path in self._members:
-                return self._read(path)
-        return outside(name, self._members.file, self._options)
+            if path not in self._members:
+                continue
+            if isinstance(root, ImageFolder) and not any(path.startswith(f"{own}/") for own in self._members.archives):
+                return path, one_file(f"{root.location}/{path}", self._options.storage_options)
+            return path, None
+        return url_name(name), outside(name, root, self._options)
 
     def _read(self, path: str) -> Content:
         return Content(f"{self._members.file.name}/{path}", self._members.get(path) or b"", _folder(path))

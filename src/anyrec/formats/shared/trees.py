@@ -9,6 +9,8 @@ import numpy as np
 import xxhash
 
 from anyrec.errors import FormatError
+from anyrec.formats.annotations import coco
+from anyrec.formats.annotations.label_files import YAML, with_objects
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.members import Members
 from anyrec.formats.registry import container_of, naming
@@ -16,6 +18,7 @@ from anyrec.formats.shared.nested import Nested
 from anyrec.formats.shared.tables import by_files, without_files
 from anyrec.formats.shared.tree_lists import TreeLists
 from anyrec.formats.shared.tree_source import tree_source
+from anyrec.layouts.decide import ChoiceError
 from anyrec.layouts.labels import classes_by_split, numbered
 from anyrec.layouts.names import SPLITS, is_note, unlike_classes
 from anyrec.layouts.patterns import Pattern
@@ -45,14 +48,28 @@ class Tree(Dialect):
     def open(self, container: Members, options: Options) -> Source:
         members = _unpacked(container.with_replaced())
         lists = TreeLists(members, options)
-        tables = lists.chosen()
-        if tables:
-            return by_files(members, tables, options, open_tree)
-        if options.split in SPLITS["train"] and lists.held_out():
-            return without_files(members, lists.held_out(), options, open_tree(members, options))
-        if lists.leave_doubt():
-            raise lists.refusal(open_tree)
-        return open_tree(members, options)
+        if options.table and all(name.lower().endswith(".json") for name in options.table):
+            return coco.open_coco(members, dict(map(lists.located, options.table)), options)
+        cards = [name for name in options.table if name.endswith(YAML)]
+        try:
+            source = _samples(members, replace(options, table=tuple(n for n in options.table if n not in cards)))
+        except ChoiceError as error:
+            if not options.chooses_samples:
+                error.choices = [*coco.offers(members), *error.choices]
+            raise
+        return with_objects(source, members, options, list(map(lists.named, cards)))
+
+
+def _samples(members: Members, options: Options) -> Source:
+    lists = TreeLists(members, options)
+    tables = lists.chosen()
+    if tables:
+        return by_files(members, tables, options, open_tree)
+    if options.split in SPLITS["train"] and lists.held_out():
+        return without_files(members, lists.held_out(), options, open_tree(members, options))
+    if lists.leave_doubt():
+        raise lists.refusal(open_tree)
+    return open_tree(members, options)
 
 
 def _unpacked(members: Members) -> Members:

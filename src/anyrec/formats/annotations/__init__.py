@@ -1,0 +1,1 @@
+"""Reads the usual annotations of objects as fields with roles."""
