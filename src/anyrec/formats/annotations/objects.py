@@ -40,7 +40,7 @@ class Annotated(View):
         super().__init__(inner)
         self._read = read
         self._needs = needs
-        asked = {*(options.fields or ()), *options.masks, *dict(options.roles)}
+        asked = {*(options.fields or ()), *dict(options.roles)}
         renamed = {old: new for old, new in renamed.items() if old not in asked and new not in inner.schema}
         labels = Field("array", "int64", classes=tuple(classes) or None, role="label")
         added = {"boxes": Field("array", "float32", role=Boxes()), "classes": labels, **more}
