@@ -14,7 +14,7 @@ from anyrec.roles import Role, checked
 from anyrec.schema import Array, Column, Columns, Field, Key
 from anyrec.sources.base import Source
 from anyrec.sources.decoding import read_batch
-from anyrec.sources.mapped import Mapped
+from anyrec.sources.mapped import Mapped, Numbered
 from anyrec.sources.positions import Indices, KeyList, as_position, as_positions
 from anyrec.sources.scan import in_steps, window_size, windows
 from anyrec.sources.views import Selected, Tupled, with_roles
@@ -59,6 +59,20 @@ class Dataset(_Base):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self.source,)
+
+    @staticmethod
+    def from_sequence(samples: Any) -> "Dataset":
+        """Return a dataset of anything with `len` and `[position]`, such as torch's. It behaves as one from `map`.
+
+        Args:
+            samples: Gives dicts, tuples or other values. It may be read on threads. Its `classes` are kept.
+
+        Example:
+            >>> squares = anyrec.Dataset.from_sequence([{"square": n * n} for n in range(5)])
+            >>> next(iter(anyrec.Loader(squares, 4)))["square"].tolist()
+            [0, 1, 4, 9]
+        """
+        return Dataset(Mapped(Numbered(samples), samples.__getitem__))
 
     @property
     def format(self) -> str:

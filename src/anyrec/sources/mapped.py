@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyrec.errors import DataError
+from anyrec.errors import DataError, UsageError
 from anyrec.imaging.user_functions import UserFunction
 from anyrec.layouts.names import main_label, role_by_name
 from anyrec.lazy import cached_property
 from anyrec.schema import Array, Columns, Field, columns_of, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source, View
 from anyrec.sources.decoding import to_samples
-from anyrec.sources.facts import ReadCost
+from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.threads import SERIAL, Pool
 
 SCHEMA_PROBES = 32  # the first that is not damaged gives the schema
@@ -63,6 +63,8 @@ class Mapped(View):
     def _samples_from(self, stored: Columns, positions: Array, pool: Pool) -> list[Any]:
         if isinstance(self.inner, Mapped):
             return self._applied(self.inner._samples_from(stored, positions, pool), pool)
+        if isinstance(self.inner, Numbered):
+            return self.samples(positions, pool)
         samples = to_samples(self.inner, stored, positions, pool)
         fields = self.inner.info.tuple_fields
         if fields is None:
@@ -157,6 +159,34 @@ class Mapped(View):
         except DataError:
             return evenly_spaced(len(self), LABEL_PROBES)
         return firsts[evenly_spaced(len(firsts), LABEL_PROBES)]
+
+
+class Numbered(Source):
+    """The positions of a sequence, as samples for its `__getitem__` to map."""
+
+    def __init__(self, sequence: Any) -> None:
+        self._kind = type(sequence).__qualname__
+        if isinstance(sequence, str | Mapping) or not (
+            hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")
+        ):
+            raise UsageError(f"from_sequence takes samples by position, as in a list, not a {self._kind}")
+        self._count = len(sequence)
+        self.schema = {"value": Field("number", "int64")}
+        classes = getattr(sequence, "classes", None)
+        if isinstance(classes, list | tuple):
+            self.info = SourceInfo(find_classes=list(map(str, classes)).copy)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
+        return {"value": positions}
+
+    def samples(self, positions: Array, pool: Pool) -> list[Any]:
+        return list(positions.tolist())
+
+    def identity(self) -> object:
+        return self._kind, self._count
 
 
 def before_maps(source: Source) -> Source:
