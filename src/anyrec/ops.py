@@ -13,8 +13,8 @@ import numpy as np
 from anyrec.errors import UsageError
 
 __all__ = [
-    "Apply", "CenterCrop", "CropResize", "Normalize", "Op", "Pad", "RandomCrop", "RandomFlip", "RandomResize",
-    "RandomResizedCrop", "Resize",
+    "Apply", "AspectCrop", "CenterCrop", "CropResize", "Normalize", "Op", "Pad", "RandomCrop", "RandomFlip",
+    "RandomResize", "RandomResizedCrop", "Resize",
 ]  # fmt: skip
 
 Interpolation: TypeAlias = Literal["bilinear", "bicubic", "lanczos", "nearest"]
@@ -246,6 +246,50 @@ class RandomResizedCrop(Op):
         if width / height > widest:
             columns = max(1, round(height * widest))
         return CropResize((height - rows) // 2, (width - columns) // 2, rows, columns, *self.size)
+
+
+@dataclass(frozen=True, init=False)
+class AspectCrop(Op):
+    """Crop and resize an image to the size whose ratio is nearest its own, as `samplers.AspectBuckets` expects.
+
+    Args:
+        sizes: The (height, width) to choose from. Among those of one ratio, the nearest in area is taken.
+        interpolation: As in `Resize`.
+        random: Cut at a random place, and not in the middle.
+
+    Example:
+        >>> crop = anyrec.ops.AspectCrop([(16, 16), (12, 18), (18, 12)])
+        >>> next(iter(anyrec.Loader(ds, 4, ops={"image": crop})))["image"].shape
+        (4, 12, 18, 3)
+    """
+
+    sizes: tuple[tuple[int, int], ...]
+    random: bool
+    interpolation: Interpolation
+    draws = 2
+    resizes = True
+
+    def __init__(
+        self, sizes: Sequence[Sequence[int]], interpolation: Any = "bilinear", *, random: bool = False
+    ) -> None:
+        if np.asarray(sizes, object).shape[1:] != (2,):
+            raise UsageError(f"sizes is a list of (height, width), not {sizes!r}")
+        pairs = tuple(_pair(list(size)) for size in sizes)
+        vars(self).update(sizes=pairs, random=random, interpolation=_filter(interpolation, antialias=True))
+
+    def _nearest(self, height: int, width: int) -> tuple[int, int]:
+        def distance(size: tuple[int, int]) -> tuple[float, int]:
+            less, more = sorted((size[0] * width, size[1] * height))
+            return more / less, abs(size[0] * size[1] - height * width)
+
+        return min(self.sizes, key=distance)
+
+    def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
+        size = self._nearest(height, width)
+        scale = min(height / size[0], width / size[1])
+        rows, columns = (max(1, round(side * scale)) for side in size)
+        down, across = random if self.random else (0.5, 0.5)
+        return CropResize(int(down * (height - rows + 1)), int(across * (width - columns + 1)), rows, columns, *size)
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,23 @@ from itertools import islice
 import numpy as np
 import xxhash
 
+from anyrec.codecs.images import describe
 from anyrec.dataset import Dataset
-from anyrec.errors import UsageError
+from anyrec.errors import DataError, UsageError
+from anyrec.imaging.values import as_pixels
 from anyrec.joining import concat
 from anyrec.keys import offsets_of
 from anyrec.loading.schedule import MAX_TRIES, STAND_INS, Sampler
+from anyrec.ops import AspectCrop
 from anyrec.order import below, hashed, permuted, shares, uniform
-from anyrec.schema import Array
-from anyrec.sources.scan import windows
+from anyrec.schema import Absent, Array, Picture
+from anyrec.sources.base import Source, fingerprint
+from anyrec.sources.scan import each_or_error, in_slices, windows
+from anyrec.storage.cache import CacheEntry
 from anyrec.subsets import codes_of
+from anyrec.threads import Pool
 
-__all__ = ["PK", "Buckets", "ClassBalanced", "Mixture", "Sampler", "Weighted"]
+__all__ = ["PK", "AspectBuckets", "Buckets", "ClassBalanced", "Mixture", "Sampler", "Weighted"]
 
 SORTED_BATCHES = 64
 MAX_OFFSET = 2**40  # a random number below this is as good as uniform over any class
@@ -81,11 +87,11 @@ class Weighted(_Described):
 
 
 class _Classes:
-    """The positions of each value of a field, in an order that is random but fixed."""
+    """The positions of each class, in an order that is random but fixed."""
 
-    def __init__(self, dataset: Dataset, field: str) -> None:
-        self.codes = codes_of(dataset.column(field), field)
-        mixed = np.argsort(hashed(np.arange(len(dataset))))
+    def __init__(self, codes: Array) -> None:
+        self.codes = codes
+        mixed = np.argsort(hashed(np.arange(len(codes))))
         self._members = mixed[np.argsort(self.codes[mixed], kind="stable")]
         self.sizes = np.bincount(self.codes)
         self._starts = offsets_of(self.sizes)
@@ -118,7 +124,7 @@ class ClassBalanced(_Described):
     """
 
     def __init__(self, dataset: Dataset, field: str = "label", num_samples: int | None = None) -> None:
-        self._classes = _Classes(dataset, field)
+        self._classes = _Classes(codes_of(dataset.column(field), field))
         if num_samples is None:
             num_samples = len(dataset)
         super().__init__(dataset, num_samples, self._classes.codes)
@@ -155,7 +161,7 @@ class PK(_Described):
     """
 
     def __init__(self, dataset: Dataset, p: int, k: int, field: str = "label", num_batches: int | None = None) -> None:
-        self._classes = _Classes(dataset, field)
+        self._classes = _Classes(codes_of(dataset.column(field), field))
         count = len(self._classes.sizes)
         if not (1 <= p <= count and k >= 1):
             raise UsageError(f"p is from 1 to the {count} identities and k is positive, not {p} and {k}")
@@ -244,6 +250,99 @@ def _lengths_of(dataset: Dataset, field: str) -> Array:
         return np.asarray(dataset.column(field))
     values = (value for part in windows(dataset.source) for value in dataset.read(part, [field])[field])
     return np.array([0 if value is None else len(value) for value in values])
+
+
+class AspectBuckets(_Described):
+    """Gives every sample once in an epoch, in batches of images that `crop` brings to one size.
+
+    A bucket's last batch is filled with repeats, which the field "padding" marks. The images' sizes come from their
+    headers, and are kept in the cache.
+
+    Args:
+        dataset: The dataset to draw from.
+        batch_size: The loader's batch size, on each rank.
+        sizes: The (height, width) of each bucket.
+        field: The field that holds the images.
+
+    Attributes:
+        crop: The `ops.AspectCrop` of these sizes. No op before it may change an image's size.
+
+    Example:
+        >>> buckets = anyrec.samplers.AspectBuckets(ds, 4, sizes=[(16, 16), (12, 18), (18, 12)])
+        >>> next(iter(anyrec.Loader(ds, 4, sampler=buckets, ops={"image": buckets.crop})))["image"].shape
+        (4, 12, 18, 3)
+    """
+
+    fills_batches = True
+
+    def __init__(self, dataset: Dataset, batch_size: int, sizes: Sequence[Sequence[int]], field: str = "image") -> None:
+        if field not in dataset.schema or batch_size < 1 or not len(dataset):
+            raise UsageError(
+                f"AspectBuckets needs samples, a positive batch_size, and a field= of {list(dataset.schema)}"
+            )
+        self.crop = AspectCrop(sizes)
+        self.unit = batch_size
+        shapes, shape_numbers = np.unique(_shapes_of(dataset.source, field), axis=0, return_inverse=True)
+        chosen = [self.crop.step(height, width, ())[4:6] for height, width in shapes.tolist()]
+        codes = np.unique(chosen, axis=0, return_inverse=True)[1].ravel()
+        self._buckets = _Classes(codes[shape_numbers.ravel()])
+        self._first_batches = offsets_of(-(-self._buckets.sizes // batch_size))
+        super().__init__(dataset, int(self._first_batches[-1]) * batch_size, self._buckets.codes, [batch_size])
+
+    def _places(self, slots: Array, seed: int, epoch: int) -> tuple[Array, Array]:
+        """Return each slot's bucket, and its place in that."""
+        batches = permuted(slots // self.unit, len(self) // self.unit, seed, epoch)
+        buckets = self._first_batches.searchsorted(batches, "right") - 1
+        return buckets, (batches - self._first_batches[buckets]) * self.unit + slots % self.unit
+
+    def positions(self, slots: Array, seed: int, epoch: int) -> Array:
+        buckets, places = self._places(slots, seed, epoch)
+        for bucket in np.unique(buckets).tolist():
+            size = int(self._buckets.sizes[bucket])
+            places[buckets == bucket] = permuted(places[buckets == bucket] % size, size, seed, epoch, bucket, 1)
+        return self._buckets.member(buckets, places)
+
+    def fillers(self, slots: Array, seed: int, epoch: int) -> Array:
+        buckets, places = self._places(slots, seed, epoch)
+        return np.asarray(places >= self._buckets.sizes[buckets])
+
+    def stand_ins(self, slot: int, seed: int, epoch: int) -> Iterator[int]:
+        # Samples of the same bucket come first.
+        code = self._buckets.codes[self._position(slot, seed, epoch)]
+        yield from islice(self._buckets.all_members(code, seed, epoch, slot), MAX_TRIES)
+        yield from super().stand_ins(slot, seed, epoch)
+
+
+def _shapes_of(source: Source, field: str) -> Array:
+    """Return each image's height and width. A bad one counts as square, and is the loader's to report or skip."""
+
+    def read(part: Array, pool: Pool) -> list[tuple[int, ...]]:
+        found = each_or_error(lambda rows: list(map(_shape, source.fetch(rows, [field], pool)[field])), part)
+        return [(1, 1) if isinstance(shape, DataError) else shape for shape in found]
+
+    def build() -> dict[str, Array]:
+        return {"shapes": np.concatenate(list(in_slices(source, np.arange(len(source)), read, "reading sizes")))}
+
+    info = source.info
+    if info.is_mapped or not info.files or source.schema[field].kind != "picture":
+        return build()["shapes"]
+    with Pool() as pool:
+        # The first image stands for the options that the dataset was opened with, such as `exif`.
+        first = each_or_error(lambda rows: list(source.fetch(rows, [field], pool)[field]), np.arange(1))[0]
+    options = field, fingerprint(source), getattr(first, "style", None)
+    version = info.hints.find_version and info.hints.find_version()
+    return CacheEntry("shapes", info.files, options, code=version).arrays(build)["shapes"]
+
+
+def _shape(image: object) -> tuple[int, ...]:
+    if isinstance(image, Picture):
+        return describe(image)[:2]
+    if image is None or image is Absent.FIELD:
+        return 1, 1
+    shape: tuple[int, ...] = np.shape(as_pixels(image))
+    if len(shape) not in (2, 3):
+        raise UsageError(f"AspectBuckets needs a field= of images, not of {type(image).__name__} {list(shape)}")
+    return shape[:2]
 
 
 class Mixture(_Described):

@@ -171,6 +171,10 @@ class Loader:
             raise UsageError(
                 f"this sampler needs a batch size divisible by {order.unit}, and over all ranks by {order.group}"
             )
+        if order.fills_batches and self.batch_size != order.unit:
+            raise UsageError(
+                f"this sampler makes batches of {order.unit}; give it the loader's batch_size, {self.batch_size}"
+            )
         for name, added in (("index", self._with_index), ("padding", self._marks_padding())):
             if added and name in self._source.schema:
                 raise UsageError(
@@ -178,7 +182,7 @@ class Loader:
                 )
 
     def _marks_padding(self) -> bool:
-        return self._on_error == "skip" or self.world_size > 1
+        return self._on_error == "skip" or self.world_size > 1 or self._schedule.sampler.fills_batches
 
     @property
     def rank(self) -> int:

@@ -28,6 +28,7 @@ class Sampler(ABC):
         source: What it was made for, if its order depends on more than the size.
         unit: This many slots in a row stay on one rank.
         group: This many slots in a row belong in one step.
+        fills_batches: Whether each `unit` is one whole batch, which `fillers` may complete.
 
     Example:
         >>> class Backwards(anyrec.samplers.Sampler):
@@ -46,6 +47,7 @@ class Sampler(ABC):
     source: Source | None = None
     unit = 1
     group = 1
+    fills_batches = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -63,6 +65,16 @@ class Sampler(ABC):
     @abstractmethod
     def describe(self) -> str:
         """Return a text that differs between different orders, so that the wrong sampler refuses a state."""
+
+    def fillers(self, slots: Array, seed: int, epoch: int) -> Array:
+        """Tell which slots only repeat a sample to fill a batch.
+
+        Args:
+            slots: Places in the epoch.
+            seed: The loader's seed.
+            epoch: The epoch's number.
+        """
+        return np.zeros(len(slots), bool)
 
     def as_saved(self, description: object) -> "Sampler":
         """Return the sampler that resumes a state. It is another one only where an order has changed.
@@ -117,6 +129,7 @@ class BatchPlan(NamedTuple):
     padding: Array
     reached: int  # the slots that all ranks together have used after this step
     is_last: bool
+    used: int  # the slots that they use in this step
 
 
 Planner = Callable[[], Iterator[BatchPlan]]
@@ -157,6 +170,11 @@ class Schedule:
         """The rank and their number. They are asked anew each time, as a loader may be made before they start."""
         return ranks.resolve(self._rank, self._world_size)
 
+    def stop_sharding(self) -> None:
+        """Plan the whole order from now on, which something else shares out."""
+        self._rank = 0
+        self._world_size = 1
+
     def _starts(self, first: int) -> range:
         whole = self.batch_size * self.place.world_size
         if self.drop_last:
@@ -196,7 +214,10 @@ class Schedule:
             for at, (start, own) in enumerate(zip(group, slots, strict=True)):
                 chosen = positions[at * self.batch_size :][: len(own)].copy()
                 reached = min(count, start + starts.step)
-                yield BatchPlan(epoch, own, chosen, padding=own >= count, reached=reached, is_last=start == starts[-1])
+                padding = own >= count
+                if self.sampler.fills_batches:
+                    padding |= self.sampler.fillers(own % count, self.seed, epoch)
+                yield BatchPlan(epoch, own, chosen, padding, reached, is_last=start == starts[-1], used=reached - start)
 
     def _own_slots(self, start: int, count: int, place: ranks.RankInfo) -> Array:
         """Return a rank's run of a step's slots. In the last step the runs are shorter, and may pass the end."""
@@ -207,6 +228,7 @@ class Schedule:
 
     def hand_out(self, step: BatchPlan, *, first: bool) -> None:
         """Note that the consumer has a step. The first of a loop uses its epoch up."""
+        self.last_step = step
         self._reached = step.epoch, step.reached
         if first:
             self._start = (step.epoch + 1, 0)
