@@ -1,7 +1,10 @@
 """Gives batches as torch tensors, and anyrec's orders for torch's own DataLoader."""
 
+import ctypes
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -9,10 +12,10 @@ import numpy as np
 from anyrec.dataset import Dataset
 from anyrec.errors import UsageError
 from anyrec.imaging.values import AsPixels, affine
-from anyrec.lazy import cached_property
 from anyrec.loading import loader, ranks, schedule
 from anyrec.loading.batches import BuiltBatch
 from anyrec.loading.groups import Ops
+from anyrec.loading.tuples import each
 from anyrec.loading.windows import DEFAULT_WINDOW_BYTES
 from anyrec.ops import Normalize
 from anyrec.schema import Array
@@ -24,7 +27,12 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Loader", "Sampler"]
 
-_PLAIN = frozenset([int, float, str, bytes])
+
+class _Progress:
+    """What accelerate asks of the loader that is being iterated."""
+
+    end_of_dataloader = False
+    remainder = -1
 
 
 class Loader(loader.Loader):
@@ -35,7 +43,8 @@ class Loader(loader.Loader):
     Args:
         dataset: A dataset from `anyrec.open`, or a view of one.
         batch_size: The samples in a batch, on each rank.
-        device: Where the tensors go. For CUDA they are pinned and copied beside the training step.
+        device: Where the tensors go, also inside mappings, named tuples and dataclasses. For CUDA they are pinned and
+            copied beside the training step. "cuda" is the current device when a loop starts.
         shuffle: True shuffles the whole dataset, differently in each epoch. "blocks" shuffles the blocks that it is
             stored in and then the samples within a window, and reads each block once.
         seed: Decides the order and the random ops, together with the epoch.
@@ -86,13 +95,12 @@ class Loader(loader.Loader):
         with_index: bool = False,
         window_bytes: int = DEFAULT_WINDOW_BYTES,
     ) -> None:
-        if device is None:
-            device = "cpu"
-        try:
-            # A tensor's device has the index that "cuda" means on this thread, which the loader's threads do not share.
-            self.device = torch.empty(0, device=device).device
-        except (RuntimeError, AssertionError) as error:
-            raise UsageError(f"the device {device!r} cannot be used: {error}") from error
+        self._asked_for = "cpu" if device is None else device
+        if str(device) == "cuda" and torch.cuda.is_available():
+            self.device = torch.device("cuda")  # trying it now would take memory on GPU 0 for every rank
+        else:
+            self.device = _usable(self._asked_for)
+        self._streams: dict[torch.device, Any] = {}
         super().__init__(
             dataset,
             batch_size,
@@ -114,6 +122,25 @@ class Loader(loader.Loader):
             window_bytes=window_bytes,
         )
 
+    def __iter__(self) -> Iterator[Any]:
+        self.device = _usable(self._asked_for)
+        if self.device.type == "cuda" and self.device not in self._streams:
+            self._streams[self.device] = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        accelerate = sys.modules.get("accelerate.state")
+        if accelerate is None or not accelerate.GradientState._shared_state or self.world_size == 1:
+            yield from super().__iter__()
+            return
+        # With this, gather_for_metrics cuts the padding off the last step, and accumulated gradients end with it.
+        progress = _Progress()
+        accelerate.GradientState()._add_dataloader(progress)
+        try:
+            for batch in super().__iter__():
+                progress.end_of_dataloader = self._schedule.last_step.is_last
+                progress.remainder = self._schedule.last_step.used
+                yield batch
+        finally:
+            accelerate.GradientState()._remove_dataloader(progress)
+
     def _take_over_normalising(self) -> None:
         """On a device, images travel as they are stored and are normalised there. numpy also lacks bfloat16."""
         self._normalising: dict[str, Normalize] = {}
@@ -129,23 +156,17 @@ class Loader(loader.Loader):
 
     def _prepare(self, batch: Any) -> Any:
         """For CUDA the copy and the normalising run on a stream of their own, beside the training step."""
-        tensors = _each(batch, np.ndarray, _as_tensor)
+        tensors = each(batch, np.ndarray, _as_tensor)
         if self.device.type != "cuda":
-            return self._normalised(_each(tensors, torch.Tensor, lambda tensor: tensor.to(self.device))), None
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            moved = _each(tensors, torch.Tensor, lambda tensor: tensor.pin_memory().to(self.device, non_blocking=True))
-            return self._normalised(moved), self._stream.record_event()
-
-    @cached_property
-    def _stream(self) -> Any:
-        return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+            return self._normalised(each(tensors, torch.Tensor, lambda tensor: tensor.to(self.device))), None
+        stream = self._streams[self.device]
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            moved = each(tensors, torch.Tensor, lambda tensor: _pinned(tensor).to(self.device, non_blocking=True))
+            return self._normalised(moved), stream.record_event()
 
     def _normalised(self, batch: Any) -> Any:
         for name, op in self._normalising.items():
-            if isinstance(batch[name], torch.Tensor):
-                batch[name] = _normalised(batch[name], op, name)
-            else:  # images of different sizes
-                batch[name] = _each(batch[name], torch.Tensor, lambda image: _normalised(image[None], op, name)[0])  # noqa: B023
+            batch[name] = each(batch[name], torch.Tensor, partial(_normalised, op=op, name=name))
         return batch
 
     def _deliver(self, built: BuiltBatch) -> Any:
@@ -153,22 +174,48 @@ class Loader(loader.Loader):
         if ready is not None:
             stream = torch.cuda.current_stream(self.device)
             stream.wait_event(ready)
-            _each(batch, torch.Tensor, lambda tensor: tensor.record_stream(stream))  # or its memory is reused too soon
+            # Or their memory is reused too soon.
+            each(batch, torch.Tensor, lambda tensor: tensor.record_stream(stream) or tensor)
         return super()._deliver(built._replace(batch=batch))
 
 
+def _usable(device: str | int | torch.device) -> torch.device:
+    """Return a device with the index that it means on this thread, which the loader's threads do not share."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise UsageError(f"the device {device!r} cannot be used: {error}") from error
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy a tensor to pinned memory on this thread. `pin_memory` would start a team of threads for each of ours."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad:
+        return tensor
+    plain = tensor.resolve_conj().resolve_neg().contiguous()
+    pinned = torch.empty_like(plain, pin_memory=True)
+    ctypes.memmove(pinned.data_ptr(), plain.data_ptr(), plain.numel() * plain.element_size())
+    return pinned
+
+
+@cache
+def _constants(op: Normalize, name: str, channels: int, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    """They stay on the device, as copying them there waits for its stream."""
+    stored = np.dtype(str(dtype).removeprefix("torch."))
+    return [torch.as_tensor(part, device=device) for part in affine(op, name, channels, stored)]
+
+
 def _normalised(images: torch.Tensor, op: Normalize, name: str) -> torch.Tensor:
-    """Normalise a batch [B, H, W, C] on its device."""
-    stored = np.dtype(str(images.dtype).removeprefix("torch."))
-    factor, term = (torch.as_tensor(part, device=images.device) for part in affine(op, name, images.shape[3], stored))
-    planes = images.permute(0, 3, 1, 2).to(factor.dtype, memory_format=torch.contiguous_format, copy=True)
+    """Normalise an image [H, W, C], or a batch of them, on its device."""
+    factor, term = _constants(op, name, images.shape[-1], images.dtype, images.device)
+    planes = images.movedim(-1, -3).to(factor.dtype, memory_format=torch.contiguous_format, copy=True)
     return planes.mul_(factor).add_(term).to(getattr(torch, op.dtype))
 
 
 class Sampler(torch.utils.data.DistributedSampler[int]):
     """Gives a `DataLoader` the order of `anyrec.Loader`, which shards over ranks and resumes.
 
-    It is a DistributedSampler, so Lightning does not shard it again. It cannot mark padding, so evaluate with `Loader`.
+    It is a DistributedSampler, so Lightning does not shard it again. Where accelerate shards it, it gives the
+    whole order instead. It cannot mark padding, so evaluate with `Loader`, or with accelerate's `gather_for_metrics`.
 
     Args:
         dataset: The dataset that the `DataLoader` reads.
@@ -235,9 +282,11 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         return len(self) * self.num_replicas
 
     def __len__(self) -> int:
+        self._leave_sharding_to_accelerate()
         return len(self._schedule) * self._schedule.batch_size
 
     def __iter__(self) -> Iterator[int]:
+        self._leave_sharding_to_accelerate()
         if not self._has_state:
             self._follow_lightning()
         planner = self._schedule.begin()
@@ -253,13 +302,14 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
 
     def _follow_lightning(self) -> None:
         """A resumed Lightning starts a DataLoader's workers, which draw at once, before it calls `set_epoch`."""
-        frame = inspect.currentframe()
-        while frame is not None:
-            module = frame.f_globals.get("__name__", "")
-            if frame.f_code.co_name == "setup_data" and module.endswith(".loops.fit_loop"):
-                self.set_epoch(frame.f_locals["self"].epoch_progress.current.processed)
-                return
-            frame = frame.f_back
+        loop = _caller(".loops.fit_loop", "_FitLoop.setup_data")
+        if loop is not None:
+            self.set_epoch(loop.epoch_progress.current.processed)
+
+    def _leave_sharding_to_accelerate(self) -> None:
+        """It wraps any sampler, without telling it, and keeps only its own rank's batches."""
+        if _caller("accelerate.data_loader", "BatchSamplerShard.") is not None:
+            self._schedule.stop_sharding()
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next iteration at this epoch. The epoch of a restored state keeps its position.
@@ -289,6 +339,16 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
             self._schedule.set_epoch(state["epoch"])
 
 
+def _caller(module: str, method: str) -> Any:
+    """Return the object whose method, by the end of its module's name and the start of its own, has led here."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_qualname.startswith(method) and frame.f_globals.get("__name__", "").endswith(module):
+            return frame.f_locals.get("self")
+        frame = frame.f_back
+    return None
+
+
 def _as_tensor(array: Array) -> Any:
     """Share the array's memory where torch can, and else copy it. Types that torch lacks stay arrays."""
     if array.dtype.kind not in "biufc":
@@ -301,15 +361,3 @@ def _as_tensor(array: Array) -> Any:
         return torch.from_numpy(usable.view(native))
     except TypeError:
         return array
-
-
-def _each(value: Any, kind: type, change: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _each(item, kind, change) for name, item in value.items()}
-    if type(value) is list and _PLAIN.issuperset(map(type, value)):  # such as tokens, which are many
-        return value
-    if type(value) in (list, tuple):
-        return type(value)(_each(item, kind, change) for item in value)
-    if isinstance(value, kind):
-        return change(value)
-    return value

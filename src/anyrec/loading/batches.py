@@ -14,6 +14,7 @@ from anyrec.loading.collating import TupleFields, batch_of, padded, samples_of
 from anyrec.loading.groups import Groups
 from anyrec.loading.schedule import BatchPlan, Sampler
 from anyrec.loading.skipping import first_readable
+from anyrec.loading.tuples import TupleBatch
 from anyrec.order import uniform
 from anyrec.schema import Array, Columns, columns_of
 from anyrec.sources.base import Source
@@ -133,7 +134,7 @@ class BatchBuilder:
                 if self.seeds_globals:
                     seed_globals(draw)
                 with seeded_by(draw, is_alone=self.seeds_globals):
-                    return collate(list(map(_with_added, samples, samples_of(added, len(samples), None)))), None
+                    return _collated(collate, samples, added), None
             batch, fields = batch_of(samples, fields)
             for name in added.keys() & batch.keys():
                 raise UsageError(f"the loader adds a field {name!r}, which transform returns too; rename yours")
@@ -150,10 +151,20 @@ class BatchBuilder:
         return np.array(positions)
 
 
+def _collated(collate: Callable[[list[Any]], Any], samples: list[Any], added: Columns) -> Any:
+    """Call `collate`. Only dicts have room for the padding marks, so for other samples its tuple carries them."""
+    batch = collate(list(map(_with_added, samples, samples_of(added, len(samples), None))))
+    if "padding" in added and type(batch) is tuple and not isinstance(samples[0], Mapping):
+        return TupleBatch.of(batch, added["padding"])
+    return batch
+
+
 def _with_added(sample: Any, added: dict[str, Any]) -> Any:
-    """Give `collate` a sample with its index and padding mark."""
-    if not added:
-        return sample
-    if isinstance(sample, Mapping):
+    """Give a sample its index and padding mark. A tuple has the same items on any number of ranks."""
+    if added and isinstance(sample, Mapping):
         return {**sample, **added}
-    return (*sample, *added.values())
+    if "index" in added:
+        sample = (*sample, added["index"])
+    if "padding" in added and type(sample) is tuple:
+        return TupleBatch.of(sample, added["padding"])
+    return sample

@@ -1,9 +1,13 @@
-"""Defines a batch of tuples that also says which of its samples are padding."""
+"""Defines a tuple that also says which samples are padding, and reaches into the containers of a batch."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from copy import copy
+from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any, Self
+
+PLAIN = frozenset([int, float, str, bytes])
 
 
 class TupleBatch(tuple[Any, ...]):
@@ -22,18 +26,40 @@ class TupleBatch(tuple[Any, ...]):
         batch.padding = padding
         return batch
 
-    def to(self, *arguments: Any, **options: Any) -> Self:
+    def to(self, *arguments: Any, **options: Any) -> Any:
         """Call `to` on every tensor. Lightning moves a batch so, and would otherwise rebuild it without `padding`."""
-        return self.of(_moved(tuple(self), arguments, options), _moved(self.padding, arguments, options))
+
+        def moved(value: Any) -> Any:
+            if hasattr(value, "to"):
+                return value.to(*arguments, **options)
+            return value
+
+        return each(self, object, moved)
 
 
-def _moved(value: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-    if isinstance(value, dict):
-        return {name: _moved(item, arguments, options) for name, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_moved(item, arguments, options) for item in value)
-    if hasattr(value, "to"):
-        return value.to(*arguments, **options)
+def each(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Change the values of a kind inside containers, which keep their types. torch's pytree lacks most of these."""
+    if isinstance(value, TupleBatch):
+        return value.of(each(tuple(value), kind, change), each(value.padding, kind, change))
+    if isinstance(value, list | tuple):
+        if PLAIN.issuperset(map(type, value)):  # such as tokens, which are many
+            return value
+        rebuild = getattr(value, "_make", type(value))  # a named tuple's constructor takes its items apart
+        return rebuild([each(item, kind, change) for item in value])
+    if isinstance(value, MutableMapping):
+        mapping = copy(value)
+        for name, item in list(value.items()):
+            mapping[name] = each(item, kind, change)
+        return mapping
+    if isinstance(value, Mapping):
+        return type(value)(each(dict(value), kind, change))  # type: ignore[call-arg]
+    if is_dataclass(value) and not isinstance(value, type):
+        record = copy(value)
+        for field in fields(value):  # past a frozen class's guard
+            object.__setattr__(record, field.name, each(getattr(value, field.name, None), kind, change))
+        return record
+    if isinstance(value, kind):
+        return change(value)
     return value
 
 
