@@ -91,6 +91,15 @@ def test_copies_keep_roles_and_class_names(tmp_path, two_labels, suffix):
         assert (found.classes, found[0]["label"]) == (list(BIRDS), 2)
 
 
+def test_class_names_do_not_pass_to_another_field(tmp_path, ds):
+    anyrec.convert(tmp_path / "a.rec", tmp_path / "b.rec", fields=["image", "gt"])
+    assert classes(anyrec.open(tmp_path / "b.rec")) == {}
+
+
+def test_a_column_of_boxes_is_no_boxes(ds):
+    assert roles(ds.map(lambda sample: {"left": sample["rects"][:, 0]})) == {"left": None}
+
+
 def test_parquet_knows_its_roles_without_the_sidecar(tmp_path):
     written(tmp_path / "a.parquet", {"boxes": SAMPLE["boxes"]}, roles={"boxes": "xywh"})
     (tmp_path / "a.parquet.anyrec").unlink()

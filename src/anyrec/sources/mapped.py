@@ -107,28 +107,34 @@ class Mapped(View):
         schema = {}
         for name, value in _as_dict(self._first.result).items():
             field = field_of([value])
-            old = self.inner.schema.get(self._origin(name, value), field)
-            schema[name] = Field(field.kind, field.dtype, role=old.role or role_by_name(name, field))
-            if old.classes and self._keeps(name, self._origin(name, value)):
-                schema[name] = replace(schema[name], classes=old.classes)
+            origin = self._origin(name, value)
+            old = self.inner.schema.get(origin, field)
+            classes = None
+            if old.classes and self._carries({name}, origin, evenly_spaced(len(self), SCHEMA_PROBES), len(old.classes)):
+                classes = old.classes
+            schema[name] = Field(field.kind, field.dtype, classes=classes, role=old.role or role_by_name(name, field))
         return schema
 
     def _origin(self, name: str, value: Any) -> str:
         """Name the field that a value of the result comes from: by its memory, else its place, name or content."""
         given, result = self._first
         for old, array in given.items():
-            if isinstance(value, np.ndarray) and isinstance(array, np.ndarray) and np.may_share_memory(value, array):
+            are_alike = isinstance(value, np.ndarray) and isinstance(array, np.ndarray) and value.ndim == array.ndim
+            if are_alike and np.may_share_memory(value, array):
                 return old
         if self.inner.info.tuple_fields and isinstance(result, tuple) and len(result) == len(given):
             return list(given)[int(name)]
         equals = [old for old in given if name not in given and np.array_equal(_as_array(value), _as_array(given[old]))]
         return equals[0] if len(equals) == 1 else name
 
-    def _keeps(self, name: str, old: str) -> bool:
-        probes = self._probes(evenly_spaced(len(self), SCHEMA_PROBES))
-        return all(
-            np.array_equal(_as_array(_as_dict(result).get(name)), given.get(old, ())) for given, result in probes
-        )
+    def _carries(self, names: set[str], old: str, positions: Array, num_classes: int) -> bool:
+        """Tell whether one of these fields has the labels of `old` in all these samples."""
+        for given, result in self._probes(positions):
+            values = _as_dict(result)
+            names = {name for name in names if _is_label(_as_array(values.get(name)), given.get(old), num_classes)}
+            if not names:
+                return False
+        return True
 
     @cached_property
     def _classes(self) -> list[str] | None:
@@ -142,13 +148,9 @@ class Mapped(View):
         carriers = set(self.schema)
         if "label" in carriers:
             carriers = {"label"}
-        for given, result in self._probes(self._class_examples(label_field)):
-            values = _as_dict(result)
-            label = given[label_field]
-            carriers = {name for name in carriers if _is_label(_as_array(values.get(name)), label, len(classes))}
-            if not carriers:
-                return None
-        return classes
+        if self._carries(carriers, label_field, self._class_examples(label_field), len(classes)):
+            return classes
+        return None
 
     def _class_examples(self, label_field: str) -> Array:
         """Choose a sample of each class, from the first class to the last, where finding them is cheap."""
@@ -207,8 +209,10 @@ def _label_field(source: Source) -> str | None:
     return None
 
 
-def _is_label(value: Array, label: int, num_classes: int) -> bool:
-    """Tell whether a value is this label, as a number or one-hot."""
+def _is_label(value: Array, label: Any, num_classes: int) -> bool:
+    """Tell whether a value is this label, as it is or one-hot."""
+    if not np.isscalar(label):
+        return np.array_equal(value, _as_array(label))
     if value.size == 1:
         return bool(value.item() == label)
     return value.shape == (num_classes,) and bool(value.argmax() == label)

@@ -12,6 +12,7 @@ from anyrec.dataset import Dataset
 from anyrec.errors import DataError, UsageError
 from anyrec.joining import concat
 from anyrec.layouts.decide import AmbiguousError, ChoiceError
+from anyrec.layouts.names import main_label
 from anyrec.opening import files_of, open_source
 from anyrec.schema import Absent, Array, Key, Options, Picture, roles_of
 from anyrec.sources.base import Source, fingerprint
@@ -174,6 +175,14 @@ class Input:
                 raise self.refusal(f"{source.info.name}: some samples lack the image {name!r}", [name])
         self._spec = spec
         self.classes = source.info.classes
+        label = main_label(source.schema)
+        if (
+            source.info.origins
+            and label
+            and label != "label"
+            and list(source.schema[label].classes or ()) != self.classes
+        ):
+            self.classes = None  # they are those of a field that was left out, and a reader would give them to this one
         self.kinds = stored_kinds(source)
         self.features = carried_features(source)
         self.roles = roles_of(source.schema)
