@@ -29,7 +29,7 @@ def converted(tmp_path, fields, *options, status=0):
         {"bboxes": np.float32([[12, 4, 18, 10]])},
         {"landmarks": [[12, 4], [18, 10]]},
         {"objects": [{"bbox": [12, 4, 6, 6]}]},
-        {"xmin": 12},
+        {"rects": np.float32([[12, 4, 18, 10]])},
         {"bbox": "12 4 18 10"},
         {"notes": b'{"bbox": [12, 4, 6, 6]}'},
         {"label": np.float32([2, 5, 0, 12, 4, 18, 10])},
@@ -76,7 +76,7 @@ def test_other_fields_are_no_obstacle(tmp_path):
 def test_masks_held_as_arrays_follow_their_picture(tmp_path, dtype):
     ids = IDS.astype(dtype)
     fields = {"mask": ids, "masks": np.stack([ids] * 5), "depth": ids[::2, ::2]}
-    found = converted(tmp_path, fields, "--resize", 10, "--center-crop", "--masks", "depth")
+    found = converted(tmp_path, fields, "--resize", 10, "--center-crop", "--masks", "depth,masks")
     wanted = ids[::2, 10:30:2]
     assert_same(found["mask"], wanted)
     assert_same(found["depth"], wanted)

@@ -57,7 +57,6 @@ def test_built_in_ops_refuse_what_is_no_image_or_mask(dataset, name, value):
         {"mask": FLIP},
         {"image": FLIP, "mask": FLIP},
         {("image", "mask"): RandomResizedCrop(8), "image": FLIP},
-        {"image": FLIP, ("other", "mask"): FLIP},
         {"image": CenterCrop(8)},
         {"image": CenterCrop(8), "mask": lambda mask, rng: mask},
         {"image": [Resize(16), CenterCrop(8)], "mask": CenterCrop(8)},
@@ -75,7 +74,7 @@ def test_a_mask_outside_its_images_group_is_refused(dataset, ops):
         {"image": Resize(8)},
         {"image": [Resize(16), CenterCrop(8)], "mask": [Resize(16), CenterCrop(8)]},
         {("image", "mask"): FLIP, "image": lambda image, rng: image / 255, "mask": Resize(4)},
-        {"other": FLIP},
+        {"other": FLIP, "mask": []},
         {"image": FLIP, "mask": []},
     ],
 )
@@ -90,7 +89,10 @@ def test_ops_that_keep_a_mask_true_are_taken(dataset, ops):
         {"landmarks": [4.0, 5.0, 20.0, 9.0]},
         {"objects": {"bbox": [[4, 6, 16, 24]], "category": [1]}},
         {"annotations": [{"segmentation": [[1, 2, 9, 9, 4, 20], [5, 5, 6, 6, 7, 7, 8, 9]]}]},
-        {"x_min": 4},
+        {"rects": BOXES},
+        {"faces": [[4, 5], [20, 9]]},
+        {"truth": IDS},
+        {"gt": np.dstack([IDS] * 3)},
         {"label": IDS},
         {"depth": np.ones((32, 32), np.float32)},
         {"masks": torch.ones(3, 32, 32)},
@@ -105,7 +107,7 @@ def test_other_labels_are_not_left_behind_either(dataset, labels):
 
 
 def test_fields_that_only_sound_like_labels_are_no_obstacle(dataset):
-    others = {"num_boxes": 9, "attention_mask": np.ones((1, 77), int), "points": np.full((99, 3), 9.0), "mask_id": 4}
+    others = {"num_boxes": 9, "attention_mask": np.ones((1, 77), int), "vector": np.full(4, 9.0), "mask_id": 4}
     assert load(dataset({"image": IMAGE} | others), {"image": FLIP})["num_boxes"].tolist() == [9]
 
 
@@ -135,12 +137,12 @@ def test_an_image_that_a_callable_makes_keeps_its_mask_too(dataset):
         load(ds, {"image": [lambda image, rng: image.transpose(1, 2, 0), FLIP]})
 
 
-def test_each_mask_goes_with_its_namesake(dataset):
+def test_each_image_of_a_zip_may_have_a_group_of_its_own(dataset):
     ds = dataset({"image": IMAGE, "mask": encoded(IDS)})
     both = anyrec.zip(a=ds, b=ds)
     load(both, {("a_image", "a_mask"): FLIP, ("b_image", "b_mask"): FLIP})
     with pytest.raises(anyrec.UsageError, match="'a_image' from 'a_mask'"):
-        load(both, {("a_image", "b_mask"): FLIP, ("b_image", "a_mask"): FLIP})
+        load(both, {"a_image": FLIP, ("b_image", "b_mask"): FLIP})
 
 
 @pytest.fixture(params=["PNG", "JPEG"])

@@ -9,15 +9,16 @@ import numpy as np
 from anyrec.codecs.images import pixels_of
 from anyrec.codecs.pixel_copies import owned
 from anyrec.errors import DataError, UsageError, with_location
-from anyrec.imaging import boxes
 from anyrec.imaging.canvas import Canvas
 from anyrec.imaging.jpeg import decode_alike, plain_jpeg
-from anyrec.imaging.roles import Role, check_takes_ops, role_of
-from anyrec.imaging.seeded import Rows, SeededOp
+from anyrec.imaging.moving import Instances
+from anyrec.imaging.seeded import SeededOp
+from anyrec.imaging.shapes import size_of, taken_as
 from anyrec.imaging.slots import Slots
 from anyrec.imaging.user_calls import call_seeded, seed_globals
 from anyrec.imaging.values import AsPixels, Normalized, as_pillow, as_pixels, without_pillow
 from anyrec.ops import Apply, Normalize, Op
+from anyrec.roles import Role
 from anyrec.schema import UNDECODED, Absent, Column, DecodeOptions, Field, Path, Picture
 from anyrec.threads import SERIAL, Pool
 
@@ -40,6 +41,7 @@ class ColumnDecoder:
     def run(self, pool: Pool) -> Column:
         """Return one array where the results have one shape, and else a list."""
         self._slots = Slots(len(self.values), pool)
+        self._role = self.field.role if self.field else None
         self._roles: dict[object, Role] = {}
         if self._is_light():
             self._decode_slice(range(len(self.values)))
@@ -52,7 +54,7 @@ class ColumnDecoder:
         first = self.values[0]
         if type(first) is Picture:
             first = first.data
-        if self.ops and all(seeded.rows for seeded in self.ops):
+        if self.ops and self._role != "instances" and all(seeded.follow for seeded in self.ops):
             return True
         is_small = isinstance(first, np.ndarray) and first.size < SMALL_PIXELS
         return is_small and all(isinstance(seeded.op, Op) and not seeded.op.resizes for seeded in self.ops)
@@ -83,18 +85,25 @@ class ColumnDecoder:
         is_mask = False
         for seeded in self.ops:
             op = seeded.op
-            if isinstance(op, Op) and seeded.rows:
-                value = self._follow(at, value, seeded, seeded.rows)
-            elif isinstance(op, Op):
+            if isinstance(op, Op):
                 try:
-                    if type(value) is not Canvas:
-                        if type(value) is not Picture:
-                            value = as_pixels(self._pixels(at, value))
-                        is_mask = self._checked_role(value) is Role.MASK
-                        value = Canvas(value)
-                    self._take(at, value, seeded, op, is_mask=is_mask)
+                    if self._role == "instances" and value is not None:
+                        if type(value) is not Instances:
+                            value = Instances(self.name, value)
+                        self._take(at, value, seeded, op, is_mask=True)
+                    elif not seeded.follow:
+                        if type(value) is not Canvas:
+                            if type(value) is not Picture:
+                                value = as_pixels(self._pixels(at, value))
+                            is_mask = self._checked_role(value) == "mask"
+                            value = Canvas(value)
+                        self._take(at, value, seeded, op, is_mask=is_mask)
+                    if seeded.follow:
+                        value = seeded.follow(at, value)
                 except DataError as error:
                     raise located(error, self.location(at)) from None
+                except UsageError as error:
+                    raise with_location(error, self.location(at)) from None
             elif isinstance(op, Normalize):
                 value = Normalized.of(as_pixels(self._pixels(at, value)), op, self.name)
                 if isinstance(op, AsPixels):
@@ -102,6 +111,8 @@ class ColumnDecoder:
             elif isinstance(op, Apply):
                 given = self._for_transform(at, value, op)
                 value = call_seeded(op.fn, given, seeded.random[at][0], lambda: self.location(at))
+                if seeded.labels:
+                    self._check_size(given, value, seeded.labels)
             else:
                 value = self._call(at, op, self._own(at, value), seeded)
         if type(value) is Normalized:
@@ -109,10 +120,7 @@ class ColumnDecoder:
         return without_pillow(self._pixels(at, value))
 
     def _take(self, at: int, canvas: Canvas, seeded: SeededOp, op: Op, *, is_mask: bool) -> None:
-        try:
-            step = seeded.step(op, at, *canvas.size)
-        except UsageError as error:
-            raise with_location(error, self.location(at)) from None
+        step = seeded.step(op, at, *canvas.size)
         fill = op.fill
         if type(fill) is not int and isinstance(fill, Mapping):
             fill = fill.get(self.name, 0)
@@ -120,23 +128,19 @@ class ColumnDecoder:
             raise UsageError(f"a colour cannot fill the mask {self.name!r}; give fill by field, as a dict")
         canvas.take(step, "nearest" if is_mask else op.interpolation, fill, op.padding_mode)
 
-    def _follow(self, at: int, value: Any, seeded: SeededOp, rows: Rows) -> Any:
-        """Move boxes as the group's image was moved, or drop another field's rows with theirs."""
-        if not seeded.plans or at not in seeded.plans:  # the sample has no image
-            return value
-        try:
-            if rows.are_boxes:
-                value, rows.kept[at] = boxes.moved(self.name, value, seeded.plans[at], relative=rows.relative)
-            elif at in rows.kept:
-                value = boxes.kept_rows(self.name, value, rows.kept[at])
-        except UsageError as error:
-            raise with_location(error, self.location(at)) from None
-        return value
+    def _check_size(self, given: Any, result: Any, labels: tuple[str, ...]) -> None:
+        old, new = (size_of(as_pixels(image)) for image in (given, result))
+        if len(new) == 2 and new != old:
+            raise UsageError(
+                f"Apply changes the size of {self.name!r} from {old} to {new}, and leaves {labels[0]!r} behind. Give "
+                f"built-in ops, or a torchvision v2 or Albumentations transform, to the group {(self.name, *labels)}; "
+                f"to get it unchanged, add {labels[0]!r}: [] to ops"
+            )
 
     def _pixels(self, at: int, value: Any) -> Any:
         """Finish what is left to do to an image. The result may be a view, or read-only."""
         try:
-            if type(value) is Canvas:
+            if isinstance(value, Canvas):
                 return value.pixels()
             if type(value) is Picture:
                 return pixels_of(value)
@@ -164,15 +168,13 @@ class ColumnDecoder:
 
     def _checked_role(self, value: Any) -> Role:
         """Arrays of one shape and type share a role, and small ones take less time to flip than to judge."""
-        kind: object = None
-        if type(value) is Picture:
-            kind = value.style
-        elif isinstance(value, np.ndarray):
+        kind: object = type(value)
+        if type(value) is Picture and value.style.mode == "mask":
+            return "mask"
+        if isinstance(value, np.ndarray):
             kind = (value.shape, value.dtype)
         if kind not in self._roles:
-            role = role_of(self.name, self.field, value)
-            check_takes_ops(self.name, role, value)
-            self._roles[kind] = role
+            self._roles[kind] = taken_as(self.name, self._role, value)
         return self._roles[kind]
 
     def _call(self, at: int, function: Callable[[Any, np.random.Generator], Any], value: Any, seeded: SeededOp) -> Any:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from anyrec.ops import Apply, CropResize, Normalize, Op
-from anyrec.schema import Array
 
 AnyOp: TypeAlias = Op | Apply | Normalize | Callable[[Any, np.random.Generator], Any]
 
@@ -41,23 +40,16 @@ def _scaled(start: int, length: int, old: int, new: int) -> tuple[int, int]:
     return new_start, new_length
 
 
-class Rows(NamedTuple):
-    """Says that a field follows its group as boxes do, or as a row for each box."""
-
-    kept: dict[int, Array]  # by sample, which boxes the step has left; the boxes fill it in
-    are_boxes: bool
-    relative: bool | None = None
-
-
 class SeededOp(NamedTuple):
     """An op with its random numbers for each sample of a batch. The fields of a group share one."""
 
     op: AnyOp
     random: list[list[float]]
     plans: dict[int, Plan] | None = None  # by sample, where several fields take the op
-    rows: Rows | None = None
+    follow: Callable[[int, Any], Any] | None = None  # takes a sample's boxes or the like along with its image
     seeds_globals: bool = False  # for a callable, where no other thread shares them
     taken: dict[int, Plan] | None = None  # where an image leaves its own steps for its boxes
+    labels: tuple[str, ...] = ()  # the fields that an Apply would leave behind if it changed the size
 
     def step(self, op: Op, at: int, height: int, width: int) -> CropResize:
         """Return a geometric op's step. The first field to ask plans it, and the others follow at their own scale."""

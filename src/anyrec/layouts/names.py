@@ -53,6 +53,10 @@ GREY_MASK_FIELDS = (
 LABEL_FIELDS = ("label", "class", "category", "fine_label", "coarse_label", "annotation")
 # Two samples that differ only in these are duplicates.
 ID_FIELDS = "id|idx|index|key|uid|uuid|split|subset|fold|labels?_.*"
+# These lose a row with each box that is dropped, if they have one for each.
+PER_BOX_FIELDS = ("area", "areas", "iscrowd", "crowd", "difficult", "truncated", "occluded", "pose", "scores", "ids")
+# These lie on an image whatever their shape, so ops that would leave them behind are refused.
+TARGET_FIELDS = ("gt", "hr", "hq", "depth", "heatmap", "bbox", "bboxes", "keypoints", "landmarks")
 
 # With a number, as in demo_7 and layer_7, these name one sample or one field of all.
 SAMPLES = (

@@ -85,7 +85,6 @@ class BatchBuilder:
 
     def _decode(self, plan: BatchPlan, positions: Array, pool: Pool, fetched: Columns | None = None) -> Columns:
         columns = self._fetch(plan, positions, pool, fetched)
-        self.groups.check(columns)
         ops = self.groups.draw(self.seed, plan.epoch, plan.slots, seeds_globals=self.seeds_globals)
         return decode_batch(self.source, columns, positions, pool, ops)
 

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,32 +11,22 @@ import numpy as np
 
 from anyrec.errors import DataError, UsageError
 from anyrec.imaging.decoder import needs_picture
-from anyrec.imaging.roles import (
-    BOX_WORDS,
-    COORDINATES,
-    IMAGE_WORDS,
-    MASK_WORDS,
-    POINT_WORDS,
-    Role,
-    check_takes_ops,
-    role_of,
-    words_of,
-)
-from anyrec.imaging.seeded import AnyOp, Plan, Rows, SeededOp
+from anyrec.imaging.moving import PIXELS, PROBES, Mover, Sample, are_relative, settled_roles
+from anyrec.imaging.seeded import AnyOp, Plan, SeededOp
+from anyrec.imaging.shapes import are_alike, could_be_geometry, pixel_role, role_call, size_of, sizes_of, taken_as
 from anyrec.imaging.user_functions import UserFunction, seeded_by
-from anyrec.loading.following import Boxes, boxes_of, probed_samples
+from anyrec.layouts.names import TARGET_FIELDS
 from anyrec.ops import Apply, Normalize, Op, Resize
 from anyrec.order import uniform
-from anyrec.schema import Absent, Array, Column, Columns
+from anyrec.roles import Boxes
+from anyrec.schema import Absent, Array, evenly_spaced
 from anyrec.sources.base import Source
+from anyrec.sources.scan import each_or_error
 from anyrec.threads import SERIAL
 
 Ops = Mapping[Any, AnyOp | Sequence[AnyOp]]
 
 STREAM = 1  # keeps the ops' random numbers apart from others
-# Images with these in their names are another image's label.
-TARGET_WORDS = {"gt", "hr", "hq", "depth", "disparity", "heatmap", "density", "label", "annotation"}
-ROLE_WORDS = IMAGE_WORDS | MASK_WORDS | BOX_WORDS | POINT_WORDS | TARGET_WORDS
 
 
 class Entry(NamedTuple):
@@ -63,7 +54,6 @@ class Groups:
                     self._known(op.fill)
             if not given:
                 self._left_alone.update(fields)
-        self._has_geometry = any(isinstance(op, Op) for _, op in self._entries)
         self.has_transforms = any(isinstance(op, Apply) for _, op in self._entries)
         self.has_callables = not all(isinstance(op, Op | Normalize | Apply) for _, op in self._entries)
         self.functions = {  # by the op's id
@@ -74,43 +64,99 @@ class Groups:
         self.pictures = [  # the fields in which a null is a bad sample
             name for name, field in self._schema.items() if needs_picture(field, next(iter(self._ops_of(name)), None))
         ]
-        self._boxes: dict[tuple[str, ...], Boxes] = {}
-        if len(source) and not all(map(callable, (op for _, op in self._entries))):
-            self._follow_boxes()
-            self._keep_labels_from_normalising()
-            self._check_first_sample()
+        self._movers: dict[tuple[str, ...], Mover] = {}
+        self._left_behind: tuple[str, ...] = ()  # by an Apply that changes the size
+        if len(source) and not all(callable(op) for _, op in self._entries):
+            self._settle()
 
-    def _follow_boxes(self) -> None:
-        """Put each group's boxes and their rows behind its images, which choose the steps."""
-        groups = dict.fromkeys(fields for fields, op in self._entries if isinstance(op, Op))
-        for group in groups:
-            found = boxes_of(group, self._source, self._left_alone)
-            if found is None:
-                continue
-            followers = (found.field, *found.per_box)
-            ordered = (*(name for name in group if name not in followers), *followers)
-            self._boxes[ordered] = found
-            self._entries = [
-                Entry(ordered, op) if fields == group and isinstance(op, Op) else Entry(fields, op)
-                for fields, op in self._entries
-            ]
-
-    @property
-    def _followers(self) -> set[str]:
-        return {name for found in self._boxes.values() for name in (found.field, *found.per_box)}
-
-    def _keep_labels_from_normalising(self) -> None:
-        """A group's `Normalize` is meant for its images, and not for its masks and boxes."""
-        if not any(isinstance(op, Normalize) and len(fields) > 1 for fields, op in self._entries):
-            return
-        labels = self._followers | {name for name, field in self._schema.items() if field.mask}
-        for sample in probed_samples(self._source):
-            roles = {name: role_of(name, self._schema.get(name), value) for name, value in sample.items()}
-            labels |= {name for name, role in roles.items() if role is Role.MASK or role in COORDINATES}
+    def _settle(self) -> None:
+        """Decide what each op does to each field, and refuse ops that would part an image from its labels."""
+        self._samples = _probed(self._source)
+        self._roles = settled_roles(self._schema, self._samples)
+        self._roles |= {name: "fixed" for name in self._left_alone if not self._ops_of(name)}
         for number, (fields, op) in enumerate(self._entries):
-            images = tuple(name for name in fields if name not in labels)
-            if images and isinstance(op, Normalize):
-                self._entries[number] = Entry(images, op)
+            if isinstance(op, Op):
+                self._entries[number] = Entry(self._with_followers(fields), op)
+            elif isinstance(op, Normalize) and len(fields) > 1:
+                self._entries[number] = Entry(tuple(filter(self._is_normalised, fields)) or fields, op)
+        moved = [name for name in self._roles if self._geometry(name)]
+        moved = [name for name in moved if self._roles[name] == "instances" or not self._is_follower(name)]
+        for name in moved:
+            with suppress(DataError):  # which is reported when the sample is loaded
+                self._check_takes_ops(name)
+        labels = [name for name in self._roles if name not in self._left_alone and self._is_label(name)]
+        self._left_behind = tuple(name for name in labels if all(isinstance(op, Op) for op in self._ops_of(name)))
+        images = [name for name, role in self._roles.items() if role == "image" or (role is None and name in moved)]
+        for name in labels:
+            others = [image for image in images if image != name]
+            owners = [image for image in others if image in moved] or others
+            if owners and not any(self._follows(name, owner) for owner in owners):
+                raise UsageError(self._explain(name, owners[0]))
+
+    def _with_followers(self, group: tuple[str, ...]) -> tuple[str, ...]:
+        """Put a group's boxes and their rows behind its images, which choose the steps."""
+        group = tuple(name for name in group if self._roles[name] != "fixed")
+        mover = Mover(group, self._roles, self._samples)
+        ordered = (*(name for name in group if name not in mover.followers), *mover.followers)
+        self._movers[ordered] = mover
+        return ordered
+
+    def _is_follower(self, name: str) -> bool:
+        return any(name in mover.followers for mover in self._movers.values())
+
+    def _values(self, name: str) -> list[Any]:
+        return [sample[name] for sample in self._samples if sample.get(name) is not None]
+
+    def _is_normalised(self, name: str) -> bool:
+        """A group's `Normalize` is meant for its images, and not for its masks and boxes."""
+        if self._roles[name] or self._is_follower(name):
+            return self._roles[name] == "image"
+        for value in self._values(name):
+            if pixel_role(value) == "mask":
+                raise UsageError(
+                    f"Normalize cannot tell whether {name!r} is a grey image or class ids. "
+                    f"Say which, as in {role_call(name, value)}, or with 'image'"
+                )
+        return True
+
+    def _check_takes_ops(self, name: str) -> None:
+        """Refuse a field that its first op cannot take, or would take for an image though it may be none."""
+        role = self._roles[name]
+        if not isinstance(self._ops_of(name)[0], Op):
+            return
+        mover = next(mover for group, mover in self._movers.items() if name in group)
+        for sample in [sample for sample in self._samples if sample.get(name) is not None][:1]:
+            value = sample[name]
+            size = size_of(sample.get(mover.image))
+            if role == "instances":
+                if len(size) == 2 and (np.ndim(value) != 3 or not are_alike(np.shape(value)[1:], size)):
+                    raise UsageError(f"instances are [N, H, W] as their image is, but {name!r} is {np.shape(value)}")
+                continue
+            taken = taken_as(name, role, value)
+            if role or len(size) != 2 or np.ndim(value) != 3:
+                continue
+            is_stack = mover.boxes in sample and value.shape[2] == len(sample[mover.boxes or ""])
+            if is_stack or (taken == "image" and not are_alike(size_of(value), size)):
+                raise UsageError(f"{name!r} may be no image. Say what it is, as in {role_call(name, value)}")
+
+    def _is_label(self, name: str) -> bool:
+        """Tell whether a field lies on an image, or has no role and could."""
+        role = self._roles[name]
+        if role in ("image", "fixed"):
+            return role == "image" and name in TARGET_FIELDS
+        if role not in (None, "label"):
+            return True
+        if self._geometry(name):
+            return name in TARGET_FIELDS or any(pixel_role(value) == "mask" for value in self._values(name))
+        return self._example(name) is not None
+
+    def _example(self, name: str) -> Any:
+        """Return a value of the field that could be geometry, or None."""
+        for sample in self._samples:
+            others = {other: value for other, value in sample.items() if other != name}
+            if could_be_geometry(name, sample.get(name), sizes_of(others)):
+                return sample[name]
+        return None
 
     def last_ops(self) -> dict[str, AnyOp]:
         """Return each field's last op."""
@@ -135,18 +181,19 @@ class Groups:
             plans: dict[int, Plan] | None = None
             if len(fields) > 1:
                 plans = {}  # where the first field leaves its steps for the others
-            seeded = dict.fromkeys(
-                fields, SeededOp(self._wrapped(op, seeds_globals), random, plans, None, seeds_globals)
-            )
-            found = self._boxes.get(fields)
-            if found:
-                image = seeded[found.image] = SeededOp(op, random, plans, taken={})
-                rows = Rows({}, are_boxes=False)
-                boxes = Rows(rows.kept, are_boxes=True, relative=found.relative)
-                seeded |= dict.fromkeys(found.per_box, SeededOp(op, random, image.taken, rows))
-                seeded[found.field] = SeededOp(op, random, image.taken, boxes)
+            seeded = SeededOp(self._wrapped(op, seeds_globals), random, plans, None, seeds_globals)
+            mover = self._movers.get(fields) if isinstance(op, Op) else None
+            taken: dict[int, Plan] = {}
+            kept: dict[int, Array | None] = {}
             for name in fields:
-                drawn.setdefault(name, []).append(seeded[name])
+                own = seeded
+                if mover and name in mover.followers:
+                    own = seeded._replace(follow=partial(_follow, mover, name, taken, kept))
+                elif mover and mover.followers and name == mover.image:
+                    own = seeded._replace(taken=taken)
+                elif isinstance(op, Apply) and self._schema[name].role == "image":
+                    own = seeded._replace(labels=tuple(label for label in self._left_behind if label != name))
+                drawn.setdefault(name, []).append(own)
         return drawn
 
     def _wrapped(self, op: AnyOp, is_alone: bool) -> AnyOp:
@@ -157,22 +204,6 @@ class Groups:
             return Apply(function, op.pil)
         return partial(_call_op, function, is_alone)
 
-    def check(self, columns: Columns) -> None:
-        """Refuse fetched columns in which the ops would leave a mask, boxes or points behind."""
-        if not self._has_geometry:
-            return
-        roles = {name: self._role(name, column) for name, column in columns.items()}
-        images = [name for name, role in roles.items() if role is Role.IMAGE]
-        # What a callable makes into an image for the built-in ops is one too.
-        images += [name for name, role in roles.items() if role is Role.OTHER and self._geometry(name)]
-        for name, role in roles.items():
-            is_target = role is Role.IMAGE and words_of(name) & TARGET_WORDS
-            if name in self._left_alone or not (is_target or role is Role.MASK or role in COORDINATES):
-                continue
-            owners = self._owners(name, [image for image in images if image != name])
-            if owners and not any(self._follows(name, role, owner) for owner in owners):
-                raise UsageError(self._explain(name, role, owners[0]))
-
     def _known(self, names: Any) -> tuple[str, ...]:
         if isinstance(names, str):
             names = [names]
@@ -182,54 +213,21 @@ class Groups:
                 raise UsageError(f"ops names {name!r}, but the fields are {list(self._schema)}")
         return fields
 
-    def _check_first_sample(self) -> None:
-        """Report a mistake where the loader is made. Each batch is checked too, as samples may differ."""
-        try:
-            columns = self._source.fetch(np.array([0]), None, SERIAL)
-        except DataError:
-            return
-        for name, (value,) in columns.items():
-            if value is None and name in self.pictures:
-                continue
-            ops = self._ops_of(name)
-            if ops and isinstance(ops[0], Op) and value is not Absent.FIELD and name not in self._followers:
-                check_takes_ops(name, role_of(name, self._schema.get(name), value), value)
-        self.check(columns)
-
-    def _role(self, name: str, column: Column) -> Role:
-        """Look past the samples that say little: those without the field, and those with no box or a tiny one."""
-        field = self._schema.get(name)
-        found = Role.OTHER
-        for value in column:
-            role = role_of(name, field, value)
-            if role is Role.RELATIVE_COORDINATES:
-                found = role
-            elif role is not Role.OTHER:
-                return role
-            elif not (value is None or value is Absent.FIELD or isinstance(value, list | Mapping)):
-                break
-        return found
-
-    def _owners(self, label: str, images: list[str]) -> list[str]:
-        """Return the images that a label may belong to: its namesakes, or else those that the ops move."""
-        sources = [image for image in images if not words_of(image) & TARGET_WORDS] or images
-        namesakes = [image for image in sources if _stem(image) == _stem(label)]
-        moved = [image for image in images if self._geometry(image)]
-        return namesakes or moved or images
-
-    def _follows(self, label: str, role: Role, image: str) -> bool:
+    def _follows(self, label: str, image: str) -> bool:
+        role = self._roles[label]
         own = self._geometry(label)
         other = self._geometry(image)
         if _random(own) != _random(other):
             return False
-        if role is Role.IMAGE:
+        if role == "image" or (own and role is None and label in TARGET_FIELDS):
             return True  # a target may be cut to a size of its own
-        if any(label == found.field for found in self._boxes.values()):
+        if self._is_follower(label):
             return own == other
-        if role in COORDINATES and self._ops_of(label):
-            return True  # a callable can do to boxes what fixed ops need
-        if role is Role.PIXEL_COORDINATES:
-            return not other
+        if role not in PIXELS and not own:
+            if self._ops_of(label):
+                return True  # a callable can do to boxes what fixed ops need
+            if not getattr(role, "relative", are_relative(self._values(label))):
+                return not other
         return _crops(own) == _crops(other) or _up_to_last_crop(own) == _up_to_last_crop(other)
 
     def _ops_of(self, name: str) -> list[AnyOp]:
@@ -241,21 +239,45 @@ class Groups:
             number: op for number, (fields, op) in enumerate(self._entries) if name in fields and isinstance(op, Op)
         }
 
-    def _explain(self, label: str, role: Role, image: str) -> str:
+    def _explain(self, label: str, image: str) -> str:
         others = [name for name in self._schema if name != label]
         way_out = (
             f"If you do not need it, leave it out with open(..., fields={others}); "
             f"to get it unchanged, add {label!r}: [] to ops"
         )
-        if role in COORDINATES and "box" not in words_of(label):
-            return (
-                f"the ops move {image!r}, but would leave the boxes or points in {label!r} where they were. Move both "
-                f"in ds.map(...), or name (xmin, ymin, xmax, ymax) `boxes` and group them with the image. {way_out}"
-            )
         group = next((fields for fields, _ in self._entries if image in fields), (image,))
         ops = list((self._geometry(image) or self._geometry(label)).values())
         call = f"ops={{{tuple(dict.fromkeys([*group, label]))}: {ops}}}"
+        if self._roles[label] in (None, "label") and not self._geometry(label):
+            given = role_call(label, self._example(label))
+            return (
+                f"the ops move {image!r}, and {label!r} could be boxes, points or a map of it. "
+                f"Say what it is, as in {given}, and add it to the image's group. {way_out}"
+            )
         return f"the ops would part {image!r} from {label!r}. Name them in one group: {call}. {way_out}"
+
+
+def _probed(source: Source) -> list[Sample]:
+    """Return some samples, with their images not decoded. Reading far apart is dear, so only boxes ask for it."""
+
+    def read(positions: Array) -> list[Sample]:
+        columns = source.fetch(positions, None, SERIAL).items()
+        samples = [{name: column[at] for name, column in columns} for at in range(len(positions))]
+        return [{name: value for name, value in sample.items() if value is not Absent.FIELD} for sample in samples]
+
+    fields = source.schema.values()
+    positions = np.array([0])
+    if any(isinstance(field.role, Boxes) for field in fields):
+        positions = evenly_spaced(len(source), PROBES)
+    elif any(field.kind in ("array", "object") and field.role not in PIXELS and not field.shape for field in fields):
+        positions = np.arange(min(len(source), PROBES))  # the first may have an empty list
+    return [found for found in each_or_error(read, positions) if isinstance(found, dict)]
+
+
+def _follow(mover: Mover, name: str, taken: dict[int, Plan], kept: dict[int, Array | None], at: int, value: Any) -> Any:
+    if at in taken:  # or else the sample has no image
+        value, kept[at] = mover.follow(name, value, taken[at], kept.get(at))
+    return value
 
 
 def _call_op(function: UserFunction, is_alone: bool, value: Any, rng: np.random.Generator) -> Any:
@@ -278,12 +300,6 @@ def _up_to_last_crop(ops: dict[int, Op]) -> list[str]:
     """Describe the ops that decide what a field's fixed crops show."""
     last = max(_crops(ops), default=-1)
     return [re.sub(r", (fill|interpolation)=.*", "", repr(op)) for number, op in ops.items() if number <= last]
-
-
-def _stem(name: str) -> set[str]:
-    """Return what tells a field from others of its role: "left" of "left_mask", and "2" of "image_2"."""
-    words = re.findall(r"[a-z]+|\d+", name.lower())
-    return {word for word in words if not words_of(word) & ROLE_WORDS}
 
 
 def _checked(op: Any, fields: tuple[str, ...]) -> AnyOp:

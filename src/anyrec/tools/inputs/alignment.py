@@ -10,11 +10,11 @@ from typing import Any
 from anyrec.codecs.image_files import ORIENTATION_TAG, file_type, orientation
 from anyrec.codecs.images import describe
 from anyrec.errors import DataError, UsageError, wrap_parse_errors
-from anyrec.imaging.roles import COORDINATES, Role, role_of
+from anyrec.imaging.shapes import could_be_geometry
+from anyrec.layouts.names import TARGET_FIELDS
 from anyrec.schema import Picture
 
 _ARRAY_SUFFIXES = (".npy", ".npz", ".mat", ".pfm", ".exr", ".flo")
-_NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[+-]?\d+)?")
 _YOLO_LINE = re.compile(r"\d+( [01]\.\d+){4}")
 _UPRIGHT = 1
 _LAST_UNTRANSPOSED = 4  # the orientations above swap height and width
@@ -49,32 +49,26 @@ def check_same_turn(
             raise _turn_error(name, turn, _UPRIGHT, exif)
 
 
-def role_of_text(name: str, text: str | bytes) -> Role:
-    """Return which coordinates a text or a file holds, if any: JSON, Pascal VOC, YOLO, or numbers under such a name."""
-    is_named_so = role_of(name, None, [[10, 20]]) in COORDINATES or role_of(name, None, Picture(b"")) is Role.MASK
+def holds_places(name: str, text: str | bytes) -> bool:
+    """Tell whether a text or a file could hold boxes or points: as Pascal VOC, as YOLO or in JSON."""
     if isinstance(text, bytes):
-        try:
-            text = text.decode()
-        except UnicodeDecodeError:
-            text = ""
-            if is_named_so:
-                return Role.PIXEL_COORDINATES  # nothing shows that they are not
-    if "<bndbox>" in text:
-        return Role.PIXEL_COORDINATES
-    if _YOLO_LINE.match(text):
-        return Role.RELATIVE_COORDINATES
+        text = text.decode(errors="replace")
+    if name in TARGET_FIELDS or "<bndbox>" in text or is_yolo(text):
+        return True
     with suppress(ValueError, RecursionError):
-        role = role_of(name, None, json.loads(text))
-        if role in COORDINATES:
-            return role
-    if not is_named_so or len(_NUMBER.findall(text)) < 2:
-        return Role.OTHER
-    rows = [list(map(float, _NUMBER.findall(line))) for line in text.splitlines() if line.strip()]
-    return role_of("boxes", None, rows)
+        return could_be_geometry(name, json.loads(text), [])
+    return False
+
+
+def is_yolo(text: str | bytes) -> bool:
+    """Tell whether a text starts as YOLO's labels do, which are shares of the image."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="replace")
+    return bool(_YOLO_LINE.match(text))
 
 
 def _holds_geometry(name: str, path: str, data: bytes) -> bool:
-    return path.lower().endswith(_ARRAY_SUFFIXES) or role_of_text(name, data) in COORDINATES
+    return path.lower().endswith(_ARRAY_SUFFIXES) or holds_places(name, data)
 
 
 def _turn(image: Picture) -> int:

@@ -174,6 +174,7 @@ class Input:
             if name in gaps and source.schema[name].kind == "picture":
                 raise self.refusal(f"{source.info.name}: some samples lack the image {name!r}", [name])
         self._spec = spec
+        self.schema = source.schema
         self.classes = source.info.classes
         label = main_label(source.schema)
         if (

@@ -1,6 +1,7 @@
 """Re-encodes images, where the user asks for it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +9,19 @@ import numpy as np
 
 from anyrec.codecs.image_files import file_type
 from anyrec.codecs.images import ENCODINGS, decode, encode
-from anyrec.codecs.pixel_copies import MAX_CHANNELS, owned
-from anyrec.errors import UsageError
-from anyrec.imaging import boxes
+from anyrec.codecs.irheader import Unpacked, objects_of
+from anyrec.codecs.pixel_copies import owned
+from anyrec.errors import DataError, UsageError
+from anyrec.formats.listing.extracted import value_of
 from anyrec.imaging.canvas import Canvas
-from anyrec.imaging.roles import Role, role_of, words_of
+from anyrec.imaging.moving import PIXELS, Instances, Mover, Sample, are_relative, has_row_for_each, settled_roles
 from anyrec.imaging.seeded import Plan
+from anyrec.imaging.shapes import Size, are_alike, could_be_geometry, has_pixels, pixel_role, role_call, size_of
+from anyrec.layouts.names import TARGET_FIELDS
 from anyrec.ops import CenterCrop, CropResize, Resize
-from anyrec.schema import Array, DecodeOptions, Picture
-from anyrec.tools.output.layout import Layout, Size
+from anyrec.roles import Boxes, Points
+from anyrec.schema import Array, DecodeOptions, Field, Picture
+from anyrec.tools.inputs.alignment import holds_places, is_yolo
 
 DEFAULT_QUALITY = 95
 
@@ -39,13 +44,37 @@ class Recoding:
     def __bool__(self) -> bool:
         return any((self.resize, self.center_crop, self.quality, self.encoding, self.color))
 
-    def apply(self, sample: Mapping[str, Any], masks: tuple[str, ...]) -> dict[str, Any]:
+    def mover(self, schema: Mapping[str, Field], samples: Sequence[Sample]) -> Mover:
+        """Return what moves the labels of a dataset that has these among its samples."""
+        for name in self.independent:
+            if name not in schema:
+                raise UsageError(f"--independent names {name!r}, but the fields are {list(schema)}")
+        roles = settled_roles(schema, samples)
+        for name, role in roles.items():
+            values = [sample.get(name) for sample in samples]
+            is_target = role == "image" and name in TARGET_FIELDS and schema[name].kind == "array"
+            if role is None or is_target:
+                roles[name] = "image" if values and all(map(_is_colour, values)) else None
+            if name in self.independent and schema[name].kind != "picture":
+                roles[name] = "fixed"
+        group = [name for name, role in roles.items() if role in PIXELS or isinstance(role, Boxes | Points)]
+        if not (self.resize or self.center_crop):
+            return Mover((), {name: role for name, role in roles.items() if role in PIXELS}, ())
+        return Mover([name for name in group if name not in self.independent] or group, roles, samples)
+
+    def apply(self, sample: Sample, mover: Mover) -> dict[str, Any]:
         """Return the sample with its images encoded anew. Raise a UsageError if that would leave labels behind."""
-        masks = ("mask", *masks)
-        sample = {name: _as_picture(name, value, masks) for name, value in sample.items()}
+        roles = mover.roles
+        sample = dict(sample)
+        for name in sample:
+            if name == "image" or roles.get(name) == "mask":
+                sample[name] = _as_picture(sample[name])
         if self.resize or self.center_crop:
-            sample |= self._with_geometry(sample, masks)
-        return {name: self._recoded(name, value, masks) for name, value in sample.items()}
+            sample |= self._with_geometry(sample, mover)
+        return {
+            name: value if roles.get(name) == "fixed" else self._recoded(value, is_mask=roles.get(name) == "mask")
+            for name, value in sample.items()
+        }
 
     def _steps(self, size: Size) -> list[CropResize]:
         """Return the crop and the resize, where they change an image of this size."""
@@ -65,53 +94,77 @@ class Recoding:
             canvas.take(step, "nearest" if mask else "bilinear")
         return owned(canvas.pixels())
 
-    def _with_geometry(self, sample: Mapping[str, Any], masks: tuple[str, ...]) -> dict[str, Array]:
-        """Check every field against the image, and return the plain arrays that follow it."""
-        for name in self.independent:
-            if name not in sample:
-                raise UsageError(f"--independent names {name!r}, but the fields are {list(sample)}")
-        layout = Layout(sample, masks, self.independent)
-        if layout.main is None:
+    def _with_geometry(self, sample: Sample, mover: Mover) -> dict[str, Any]:
+        """Check every field against the image, and return those that follow it and are no pictures."""
+        size = size_of(sample.get(mover.image))
+        if len(size) != 2:
             raise UsageError(
                 f"none of the fields {list(sample)} holds an image, as a file or as [H, W] or [H, W, C]; "
                 "leave out --resize and --center-crop"
             )
-        crops = self.center_crop and layout.size[0] != layout.size[1]
-        resizes = self.resize not in (None, min(layout.size))
-        moved = self._with_boxes(sample, layout.size)
-        layout.check(self._call(), crops=crops, resizes=resizes, evens=bool(self.resize), moved=moved)
-        for name, axes in layout.arrays.items():
-            array = np.moveaxis(sample[name], axes, (0, 1))
-            array = self._moved(array, mask=name in layout.masks)
-            moved[name] = np.moveaxis(array, (0, 1), axes).copy()
-        return moved
-
-    def _with_boxes(self, sample: Mapping[str, Any], size: Size) -> dict[str, Any]:
-        """Return the boxes where the steps put them, and the fields that lose a row with each box that is cut away."""
-        names = [name for name in sample if name not in self.independent]
-        field = next((name for name in names if boxes.are_boxes(name, sample[name])), None)
-        if field is None:
-            return {}
-        per_box = [name for name in names if name != field and boxes.has_row_for_each(sample[name], sample[field])]
-        moved = {
-            name: sample[name]
-            for name in (field, *per_box)
-            if name == field or role_of(name, None, sample[name]) is Role.OTHER
-        }
-        relative = boxes.are_relative([sample[field]])
+        names = [name for name in sample if name not in self.independent and mover.roles.get(name) != "fixed"]
+        harms = {name: self._harm(name, sample[name], mover, size) for name in names if name not in mover.followers}
+        moved = {name: sample[name] for name in mover.followers if name in sample}
         # Even without a step the boxes are moved, so that their type does not depend on the image's size.
         whole = CropResize(0, 0, size[0], size[1], size[0], size[1])
         for step in self._steps(size) or [whole]:
-            moved[field], kept = boxes.moved(field, moved[field], Plan(step, size[0], size[1]), relative=relative)
+            kept = None
+            for name, value in moved.items():
+                moved[name], kept = mover.follow(name, value, Plan(step, size[0], size[1]), kept)
             size = step.new_height, step.new_width
-            for name in moved.keys() - {field}:
-                if not kept.all() and not words_of(name) & boxes.PER_BOX_WORDS:
-                    raise UsageError(
-                        f"{self._call()} cuts a box away, and {name!r} may have a row for each. "
-                        f"Pass --independent {name} if it has not, or leave it out with --fields"
-                    )
-                moved[name] = boxes.kept_rows(name, moved[name], kept) if not kept.all() else moved[name]
+            for name in harms:
+                if kept is not None and not kept.all() and has_row_for_each(sample[name], sample[mover.boxes or ""]):
+                    harms[name] = f"cut a box away, and {name!r} may have a row for each"
+        harmed = [name for name, harm in harms.items() if harm]
+        if harmed:
+            rest = ",".join(name for name in sample if name not in harmed)
+            raise UsageError(
+                f"{self._call()} would {harms[harmed[0]]}. Leave it out; or drop what cannot follow, as in "
+                f"`anyrec convert SRC DEST {self._call()} --fields {rest}`; "
+                f"or pass --independent {','.join(harmed)} if that does not line up with the {mover.image}"
+            )
+        for name in names:
+            role = mover.roles.get(name)
+            value = moved.get(name, sample[name])
+            if role in PIXELS and not isinstance(value, Picture | None):
+                moved[name] = self._moved_array(name, value, role)
         return moved
+
+    def _moved_array(self, name: str, value: Any, role: object) -> Array:
+        if role != "instances" and has_pixels(value):
+            return self._moved(value, mask=role == "mask")
+        planes = Instances(name, value)  # or an image with its channels first
+        for step in self._steps(planes.size):
+            planes.take(step, "bilinear" if role == "image" else "nearest")
+        return planes.pixels()
+
+    def _harm(self, name: str, value: Any, mover: Mover, size: Size) -> str | None:
+        """Say what would happen to a field, or return None if it stays true."""
+        role = mover.roles.get(name)
+        crops = self.center_crop and size[0] != size[1]
+        if role in PIXELS and value is not None:
+            own = size_of(value)
+            if len(own) != 2 or (role != "image" and (crops or not has_pixels(value)) and not are_alike(own, size)):
+                return f"cut other regions from {name!r} and {mover.image!r}, whose proportions differ"
+            small, large = sorted([own, size])
+            scale = large[0] // small[0]
+            if self.resize and role == "image" and scale > 1 and large == (small[0] * scale, small[1] * scale):
+                return f"bring {name!r} and {mover.image!r} to one size, though one is {scale} times the other"
+            return None
+        if not self._steps(size):
+            return None
+        if isinstance(value, bytes) and value.startswith(np.lib.format.MAGIC_PREFIX):
+            value = value_of(value, "file.npy")
+        boxes = _detection_boxes(value)
+        is_text = isinstance(value, str | bytes)
+        if not (boxes.size or (is_text and holds_places(name, value)) or could_be_geometry(name, value, [size])):
+            return None
+        if (is_text and is_yolo(value)) or are_relative([boxes]) or are_relative([value]):
+            return f"leave {name!r} relative to the uncropped image" if crops else None
+        return (
+            f"leave {name!r} as it is, which could be boxes, points or a map. A role lets it follow: "
+            f"--masks {name}, or convert {role_call(name, value)} in Python"
+        )
 
     def _call(self) -> str:
         """Return the options that move pixels, as a command has them."""
@@ -122,13 +175,13 @@ class Recoding:
             options.append("--center-crop")
         return " ".join(options)
 
-    def _recoded(self, name: str, value: Any, masks: tuple[str, ...]) -> Any:
+    def _recoded(self, value: Any, *, is_mask: bool) -> Any:
         if not isinstance(value, Picture):
             return value
         style = value.style
-        if name in masks:
+        if is_mask:
             style = style._replace(mode="mask")
-        if style.mode == "mask" or role_of(name, None, value) is Role.MASK:
+        if style.mode == "mask":
             if not (self.resize or self.center_crop):
                 return value  # class ids survive no lossy encoding
             image = decode(Picture(value.data, value.swapped, style))
@@ -151,12 +204,21 @@ class Recoding:
         return "png"
 
 
-def _as_picture(name: str, value: Any, masks: tuple[str, ...]) -> Any:
+def _is_colour(value: Any) -> bool:
+    """Tell whether an array without a role can be resized. Others may hold depths, whose values would change."""
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and pixel_role(value) == "image"
+
+
+def _as_picture(value: Any) -> Any:
     """Return bare pixels as a Picture, if a file can hold them."""
-    if name not in ("image", *masks) or not isinstance(value, np.ndarray):
-        return value
-    if value.dtype.name not in ("uint8", "uint16"):
-        return value
-    if value.ndim == 2 or (value.ndim == 3 and value.shape[2] <= MAX_CHANNELS):
+    if isinstance(value, np.ndarray) and has_pixels(value) and value.dtype.name in ("uint8", "uint16"):
         return Picture(value)
     return value
+
+
+def _detection_boxes(value: Any) -> Array:
+    """Return the boxes that a vector has if it is one of MXNet's detection labels."""
+    if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "f":
+        with suppress(DataError):
+            return objects_of(Unpacked(value, 0, 0, b""))[:, 1:5]
+    return np.empty(0)

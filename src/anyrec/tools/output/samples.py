@@ -8,12 +8,13 @@ import numpy as np
 import xxhash
 
 from anyrec.errors import DataError
+from anyrec.imaging.moving import PROBES, Mover
 from anyrec.keys import as_bytes
 from anyrec.lazy import cached_property
 from anyrec.progress import progress
-from anyrec.schema import Array, Picture
+from anyrec.schema import Array, Picture, evenly_spaced
 from anyrec.sources.scan import in_steps, window_size
-from anyrec.threads import Pool
+from anyrec.threads import SERIAL, Pool
 from anyrec.tools.inputs.datasets import Input, Loaded
 from anyrec.tools.output.options import WriteOptions
 from anyrec.writer import BatchWriter
@@ -74,9 +75,15 @@ class SamplePipeline:
         if isinstance(item, DataError):
             return item
         try:
-            return item._replace(sample=self.options.recoding.apply(item.sample, self.input.masks))
+            return item._replace(sample=self.options.recoding.apply(item.sample, self._mover))
         except DataError as error:
             return DataError(f"key {item.key!r}: {error}")
+
+    @cached_property
+    def _mover(self) -> Mover:
+        items = self.input.load(evenly_spaced(len(self.input), PROBES), SERIAL)
+        samples = [item.sample for item in items if not isinstance(item, DataError)]
+        return self.options.recoding.mover(self.input.schema, samples)
 
     def _rekeyed(self, item: Loaded, *, is_duplicate: bool) -> Loaded:
         if isinstance(item, DataError):
