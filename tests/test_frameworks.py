@@ -192,6 +192,22 @@ def test_device_reaches_into_containers_and_keeps_their_types(ds, device, kind):
     assert type(batch["record"].inner.size) is torch.Size
 
 
+def test_a_packed_sequence_moves_by_its_own_rule(ds):
+    torch = pytest.importorskip("torch")
+    from anyrec.torch import Loader
+
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
+    pairs = ds.as_tuple("image", "label")
+    on_cpu, on_meta = (
+        next(iter(Loader(pairs, 2, collate=lambda _: (packed,), on_error="skip", device=device)))
+        for device in ("cpu", "meta")
+    )
+    for batch in (on_cpu.to("meta"), on_meta):
+        assert batch[0].data.is_meta
+        assert batch[0].batch_sizes.is_cpu
+        assert batch.padding.is_meta
+
+
 def test_the_constants_of_normalize_go_to_the_device_once(ds, monkeypatch):
     torch = pytest.importorskip("torch")
     from anyrec.torch import Loader

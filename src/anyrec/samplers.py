@@ -25,7 +25,7 @@ from anyrec.sources.base import Source, fingerprint
 from anyrec.sources.scan import each_or_error, in_slices, windows
 from anyrec.storage.cache import CacheEntry
 from anyrec.subsets import codes_of
-from anyrec.threads import Pool
+from anyrec.threads import SERIAL, Pool
 
 __all__ = ["PK", "AspectBuckets", "Buckets", "ClassBalanced", "Mixture", "Sampler", "Weighted"]
 
@@ -108,7 +108,19 @@ class _Classes:
             yield int(members[(first + at) % len(members)])
 
 
-class ClassBalanced(_Described):
+class _ByClass(_Described):
+    """A sampler that draws from classes."""
+
+    _classes: _Classes
+
+    def stand_ins(self, slot: int, seed: int, epoch: int) -> Iterator[int]:
+        # Samples of the same class come first.
+        code = self._classes.codes[self._position(slot, seed, epoch)]
+        yield from islice(self._classes.all_members(code, seed, epoch, slot), MAX_TRIES)
+        yield from super().stand_ins(slot, seed, epoch)
+
+
+class ClassBalanced(_ByClass):
     """Draws every class equally often. Within an epoch a sample repeats only when its class has run out.
 
     Args:
@@ -134,12 +146,6 @@ class ClassBalanced(_Described):
         draws, turns = np.divmod(permuted(slots, len(self), seed, epoch), count)
         classes = permuted(turns, count, seed, epoch, 1)
         return self._classes.member(classes, below(MAX_OFFSET, seed, epoch, classes) + draws)
-
-    def stand_ins(self, slot: int, seed: int, epoch: int) -> Iterator[int]:
-        # Samples of the same class come first.
-        code = self._classes.codes[self._position(slot, seed, epoch)]
-        yield from islice(self._classes.all_members(code, seed, epoch, slot), MAX_TRIES)
-        yield from super().stand_ins(slot, seed, epoch)
 
 
 class PK(_Described):
@@ -252,7 +258,7 @@ def _lengths_of(dataset: Dataset, field: str) -> Array:
     return np.array([0 if value is None else len(value) for value in values])
 
 
-class AspectBuckets(_Described):
+class AspectBuckets(_ByClass):
     """Gives every sample once in an epoch, in batches of images that `crop` brings to one size.
 
     A bucket's last batch is filled with repeats, which the field "padding" marks. The images' sizes come from their
@@ -277,17 +283,15 @@ class AspectBuckets(_Described):
 
     def __init__(self, dataset: Dataset, batch_size: int, sizes: Sequence[Sequence[int]], field: str = "image") -> None:
         if field not in dataset.schema or batch_size < 1 or not len(dataset):
-            raise UsageError(
-                f"AspectBuckets needs samples, a positive batch_size, and a field= of {list(dataset.schema)}"
-            )
+            raise UsageError(f"AspectBuckets needs samples, a batch_size from 1, and a field= of {[*dataset.schema]}")
         self.crop = AspectCrop(sizes)
         self.unit = batch_size
         shapes, shape_numbers = np.unique(_shapes_of(dataset.source, field), axis=0, return_inverse=True)
         chosen = [self.crop.step(height, width, ())[4:6] for height, width in shapes.tolist()]
         codes = np.unique(chosen, axis=0, return_inverse=True)[1].ravel()
-        self._buckets = _Classes(codes[shape_numbers.ravel()])
-        self._first_batches = offsets_of(-(-self._buckets.sizes // batch_size))
-        super().__init__(dataset, int(self._first_batches[-1]) * batch_size, self._buckets.codes, [batch_size])
+        self._classes = _Classes(codes[shape_numbers.ravel()])
+        self._first_batches = offsets_of(-(-self._classes.sizes // batch_size))
+        super().__init__(dataset, int(self._first_batches[-1]) * batch_size, self._classes.codes, [batch_size])
 
     def _places(self, slots: Array, seed: int, epoch: int) -> tuple[Array, Array]:
         """Return each slot's bucket, and its place in that."""
@@ -298,19 +302,13 @@ class AspectBuckets(_Described):
     def positions(self, slots: Array, seed: int, epoch: int) -> Array:
         buckets, places = self._places(slots, seed, epoch)
         for bucket in np.unique(buckets).tolist():
-            size = int(self._buckets.sizes[bucket])
+            size = int(self._classes.sizes[bucket])
             places[buckets == bucket] = permuted(places[buckets == bucket] % size, size, seed, epoch, bucket, 1)
-        return self._buckets.member(buckets, places)
+        return self._classes.member(buckets, places)
 
     def fillers(self, slots: Array, seed: int, epoch: int) -> Array:
         buckets, places = self._places(slots, seed, epoch)
-        return np.asarray(places >= self._buckets.sizes[buckets])
-
-    def stand_ins(self, slot: int, seed: int, epoch: int) -> Iterator[int]:
-        # Samples of the same bucket come first.
-        code = self._buckets.codes[self._position(slot, seed, epoch)]
-        yield from islice(self._buckets.all_members(code, seed, epoch, slot), MAX_TRIES)
-        yield from super().stand_ins(slot, seed, epoch)
+        return np.asarray(places >= self._classes.sizes[buckets])
 
 
 def _shapes_of(source: Source, field: str) -> Array:
@@ -324,12 +322,11 @@ def _shapes_of(source: Source, field: str) -> Array:
         return {"shapes": np.concatenate(list(in_slices(source, np.arange(len(source)), read, "reading sizes")))}
 
     info = source.info
-    if info.is_mapped or not info.files or source.schema[field].kind != "picture":
+    # The first image stands for the options that the dataset was opened with, such as `exif`.
+    first = each_or_error(lambda rows: list(source.fetch(rows, [field], SERIAL)[field]), np.arange(1))[0]
+    if not (isinstance(first, Picture) and info.files):
         return build()["shapes"]
-    with Pool() as pool:
-        # The first image stands for the options that the dataset was opened with, such as `exif`.
-        first = each_or_error(lambda rows: list(source.fetch(rows, [field], pool)[field]), np.arange(1))[0]
-    options = field, fingerprint(source), getattr(first, "style", None)
+    options = field, fingerprint(source), first.style
     version = info.hints.find_version and info.hints.find_version()
     return CacheEntry("shapes", info.files, options, code=version).arrays(build)["shapes"]
 

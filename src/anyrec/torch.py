@@ -27,6 +27,9 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Loader", "Sampler"]
 
+_MOVABLE = torch.Tensor, torch.nn.utils.rnn.PackedSequence  # which keeps a part on the CPU
+_stream_on: Callable[[torch.device], Any] = cache(torch.cuda.Stream)
+
 
 class _Progress:
     """What accelerate asks of the loader that is being iterated."""
@@ -96,11 +99,9 @@ class Loader(loader.Loader):
         window_bytes: int = DEFAULT_WINDOW_BYTES,
     ) -> None:
         self._asked_for = "cpu" if device is None else device
-        if str(device) == "cuda" and torch.cuda.is_available():
-            self.device = torch.device("cuda")  # trying it now would take memory on GPU 0 for every rank
-        else:
+        self.device = torch.device("cuda")
+        if str(device) != "cuda" or not torch.cuda.is_available():  # trying it would take GPU 0's memory on every rank
             self.device = _usable(self._asked_for)
-        self._streams: dict[torch.device, Any] = {}
         super().__init__(
             dataset,
             batch_size,
@@ -124,8 +125,6 @@ class Loader(loader.Loader):
 
     def __iter__(self) -> Iterator[Any]:
         self.device = _usable(self._asked_for)
-        if self.device.type == "cuda" and self.device not in self._streams:
-            self._streams[self.device] = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         accelerate = sys.modules.get("accelerate.state")
         if accelerate is None or not accelerate.GradientState._shared_state or self.world_size == 1:
             yield from super().__iter__()
@@ -158,10 +157,10 @@ class Loader(loader.Loader):
         """For CUDA the copy and the normalising run on a stream of their own, beside the training step."""
         tensors = each(batch, np.ndarray, _as_tensor)
         if self.device.type != "cuda":
-            return self._normalised(each(tensors, torch.Tensor, lambda tensor: tensor.to(self.device))), None
-        stream = self._streams[self.device]
+            return self._normalised(each(tensors, _MOVABLE, lambda tensor: tensor.to(self.device))), None
+        stream = _stream_on(self.device)
         with torch.cuda.device(self.device), torch.cuda.stream(stream):
-            moved = each(tensors, torch.Tensor, lambda tensor: _pinned(tensor).to(self.device, non_blocking=True))
+            moved = each(tensors, _MOVABLE, lambda tensor: _pinned(tensor).to(self.device, non_blocking=True))
             return self._normalised(moved), stream.record_event()
 
     def _normalised(self, batch: Any) -> Any:
@@ -174,8 +173,7 @@ class Loader(loader.Loader):
         if ready is not None:
             stream = torch.cuda.current_stream(self.device)
             stream.wait_event(ready)
-            # Or their memory is reused too soon.
-            each(batch, torch.Tensor, lambda tensor: tensor.record_stream(stream) or tensor)
+            each(batch, torch.Tensor, partial(_recorded, stream))
         return super()._deliver(built._replace(batch=batch))
 
 
@@ -195,6 +193,12 @@ def _pinned(tensor: torch.Tensor) -> torch.Tensor:
     pinned = torch.empty_like(plain, pin_memory=True)
     ctypes.memmove(pinned.data_ptr(), plain.data_ptr(), plain.numel() * plain.element_size())
     return pinned
+
+
+def _recorded(stream: Any, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_cuda:
+        tensor.record_stream(stream)  # or its memory is reused too soon
+    return tensor
 
 
 @cache

@@ -5,9 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from copy import copy
 from dataclasses import fields, is_dataclass
 from functools import cache
-from typing import Any, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 PLAIN = frozenset([int, float, str, bytes])
+
+
+@runtime_checkable
+class _Movable(Protocol):
+    to: Callable[..., Any]
 
 
 class TupleBatch(tuple[Any, ...]):
@@ -28,19 +33,15 @@ class TupleBatch(tuple[Any, ...]):
 
     def to(self, *arguments: Any, **options: Any) -> Any:
         """Call `to` on every tensor. Lightning moves a batch so, and would otherwise rebuild it without `padding`."""
-
-        def moved(value: Any) -> Any:
-            if hasattr(value, "to"):
-                return value.to(*arguments, **options)
-            return value
-
-        return each(self, object, moved)
+        return each(self, _Movable, lambda value: value.to(*arguments, **options))
 
 
-def each(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+def each(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """Change the values of a kind inside containers, which keep their types. torch's pytree lacks most of these."""
     if isinstance(value, TupleBatch):
         return value.of(each(tuple(value), kind, change), each(value.padding, kind, change))
+    if isinstance(value, kind):
+        return change(value)
     if isinstance(value, list | tuple):
         if PLAIN.issuperset(map(type, value)):  # such as tokens, which are many
             return value
@@ -58,8 +59,6 @@ def each(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
         for field in fields(value):  # past a frozen class's guard
             object.__setattr__(record, field.name, each(getattr(value, field.name, None), kind, change))
         return record
-    if isinstance(value, kind):
-        return change(value)
     return value
 
 
