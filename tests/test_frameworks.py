@@ -104,8 +104,12 @@ class Jittered(Pairs):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_sequence_goes_through_the_loader_and_its_ops(workers):
-    pairs = Pairs(np.asarray)
+@pytest.mark.parametrize("kind", ["pillow", "tensor"])
+def test_a_sequence_goes_through_the_loader_and_its_ops(kind, workers):
+    pairs = Pairs()
+    if kind == "tensor":
+        torch = pytest.importorskip("torch")
+        pairs = Pairs(lambda image: torch.from_numpy(image).permute(2, 0, 1))
     ds = anyrec.Dataset.from_sequence(pairs)
     images, labels = next(iter(anyrec.Loader(ds, 3, ops={"0": ops.RandomFlip(1)}, workers=workers)))
     assert np.array_equal(images, [noise(at)[:, ::-1] for at in range(3)])

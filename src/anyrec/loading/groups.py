@@ -15,6 +15,7 @@ from anyrec.imaging.moving import PIXELS, PROBES, Mover, Sample, are_relative, s
 from anyrec.imaging.seeded import AnyOp, Plan, SeededOp
 from anyrec.imaging.shapes import are_alike, could_be_geometry, pixel_role, role_call, size_of, sizes_of, taken_as
 from anyrec.imaging.user_functions import UserFunction, seeded_by
+from anyrec.imaging.values import as_pixels
 from anyrec.layouts.names import TARGET_FIELDS
 from anyrec.ops import Apply, Normalize, Op, Resize
 from anyrec.order import uniform
@@ -73,6 +74,9 @@ class Groups:
         """Decide what each op does to each field, and refuse ops that would part an image from its labels."""
         self._samples = _probed(self._source)
         self._roles = settled_roles(self._schema, self._samples)
+        for name, role in self._roles.items():
+            if role in (None, "image", "mask") and self._geometry(name):  # ops take Pillow images and tensors too
+                self._samples = [sample | {name: as_pixels(sample.get(name))} for sample in self._samples]
         self._roles |= {name: "fixed" for name in self._left_alone if not self._ops_of(name)}
         for number, (fields, op) in enumerate(self._entries):
             if isinstance(op, Op):
