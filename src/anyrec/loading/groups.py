@@ -76,7 +76,7 @@ class Groups:
         self._roles = settled_roles(self._schema, self._samples)
         for name, role in self._roles.items():
             if role in (None, "image", "mask") and self._geometry(name):  # ops take Pillow images and tensors too
-                self._samples = [sample | {name: as_pixels(sample.get(name))} for sample in self._samples]
+                self._samples = [{**sample, name: as_pixels(sample.get(name))} for sample in self._samples]
         self._roles |= {name: "fixed" for name in self._left_alone if not self._ops_of(name)}
         for number, (fields, op) in enumerate(self._entries):
             if isinstance(op, Op):
