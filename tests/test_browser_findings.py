@@ -403,3 +403,11 @@ def test_a_table_with_embeddings_shows_its_texts_and_is_searched_by_key(browser,
     press(browser, "g")
     submit(browser, "label", "c")
     assert keys(browser) == ["10020"]
+
+
+def test_the_hubs_objects_are_drawn(browser, show, tmp_path):
+    row = {"image": stored(picture_file(0)), "label": 0, "objects": {"bbox": [[8.0, 6, 16, 6]], "category": [1]}}
+    features = {"image": IMAGE, "label": named("day", "night"), "objects": {"category": [named("cat", "dog")]}}
+    show(hub_file(tmp_path / "a.parquet", [row], **features), "sample/0", roles={"objects": Boxes("xywh")})
+    np.testing.assert_allclose(rectangles(browser), [[8, 6, 16, 6]])
+    assert (texts(browser, ".names text"), texts(browser, ".value")[0]) == (["dog"], "day")

@@ -9,10 +9,10 @@ import numpy as np
 
 from anyrec.display.colours import DISTINCT, Colour, colour_of
 from anyrec.display.labels import class_name, holds_labels
+from anyrec.imaging.moving import corners_of
 from anyrec.roles import Boxes, Points
 from anyrec.schema import Array, Field
 
-LARGEST_RELATIVE = 2  # boxes may overhang the image
 POINT_RADIUS = 0.005  # as a share of the image's longer side
 
 
@@ -28,24 +28,14 @@ def boxes_of(sample: Mapping[str, Any], schema: Mapping[str, Field], size: tuple
     """Return the sample's boxes and visible points for an image of this width and height."""
     found: list[Box] = []
     for name, field in schema.items():
-        with suppress(KeyError, IndexError, TypeError, ValueError):  # the field's own card shows what it holds instead
+        with suppress(KeyError, IndexError, TypeError, ValueError):  # its own card shows what it holds
             if isinstance(field.role, Boxes):
-                found += _named(_corners(np.array(sample[name], float), field.role, size), sample, schema)
+                corners, _ = corners_of(name, sample[name], field.role, size[::-1])
+                shares = np.sort(np.nan_to_num(corners / size).clip(0, 1), axis=1)
+                found += _named(shares.reshape(-1, 4).tolist(), sample, schema)
             if isinstance(field.role, Points):
                 found += map(Box, _squares(np.array(sample[name], float), field.role, size))
     return found
-
-
-def _corners(boxes: Array, role: Boxes, size: tuple[int, int]) -> Any:
-    boxes = np.nan_to_num(boxes).reshape(len(np.atleast_2d(boxes)), 2, 2)
-    is_relative = role.relative or (role.relative is None and boxes.max() <= LARGEST_RELATIVE)
-    if not is_relative:
-        boxes /= size
-    if role.format == "cxcywh":
-        boxes[:, 0] -= boxes[:, 1] / 2
-    if role.format != "xyxy":
-        boxes[:, 1] += boxes[:, 0]
-    return np.sort(boxes.clip(0, 1), axis=1).reshape(-1, 4).tolist()
 
 
 def _squares(points: Array, role: Points, size: tuple[int, int]) -> Any:

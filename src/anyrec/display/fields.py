@@ -40,7 +40,7 @@ FEW_NUMBERS = 64  # these are written out, and more are plotted
 
 def cards(source: Source, sample: Mapping[str, Any]) -> list[Card]:
     """Return a card for each field of the sample."""
-    schema = named_schema(source)
+    schema = named_schema(source.schema)
     masks = drawing.masks_of(sample, schema)
     main = drawing.main_image(sample, schema, masks)
     found = []

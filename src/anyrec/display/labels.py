@@ -9,18 +9,10 @@ from typing import Any
 import numpy as np
 
 from anyrec.schema import Field, kind_of
-from anyrec.sources.base import Source
 
 
-def named_schema(source: Source) -> dict[str, Field]:
+def named_schema(schema: Mapping[str, Field]) -> dict[str, Field]:
     """Return the schema with each field's class names as they are shown. Equal names get their numbers."""
-    schema = dict(source.schema)
-    masks = [name for name, field in schema.items() if field.mask]
-    owners = [name for name, field in schema.items() if field.role == "label"] or masks
-    if "label" in owners:
-        owners = ["label"]
-    if len(owners) == 1 and source.info.classes and not any(field.classes for field in schema.values()):
-        schema[owners[0]] = replace(schema[owners[0]], classes=tuple(source.info.classes))
     return {name: replace(field, classes=_told_apart(field.classes or ())) for name, field in schema.items()}
 
 

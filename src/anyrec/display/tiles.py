@@ -75,7 +75,7 @@ def key_text(source: Source, position: int) -> str:
 def tiles(source: Source, positions: Array, side: int) -> list[Thumbnail]:
     """Return a thumbnail of each of these samples, at most `side` pixels wide and high."""
     found = []
-    schema = named_schema(source)
+    schema = named_schema(source.schema)
     with Pool() as pool:
         for part in in_steps(positions, window_size(source.cost.sample_bytes, READ_BYTES)):
             samples = list(zip(part.tolist(), read_samples(source, part, pool), strict=True))

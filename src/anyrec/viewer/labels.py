@@ -45,7 +45,7 @@ class Labels:
     """The labels of one dataset."""
 
     def __init__(self, source: Source) -> None:
-        self._name, field = main_label(named_schema(source))
+        self._name, field = main_label(named_schema(source.schema))
         self.exist = holds_labels(field)
         self.classes = field.classes or ()
         self._source = source

@@ -62,7 +62,7 @@ class DatasetScan:
     def __init__(self, source: Source) -> None:
         count = len(source)
         self.source = source
-        self.label_name, self.label_field = main_label(named_schema(source))
+        self.label_name, self.label_field = main_label(named_schema(source.schema))
         self._tags = {name for name, field in source.schema.items() if field.role == "label" or is_id_name(name)}
         self._annotations = {
             name for name, field in source.schema.items() if field.role not in (None, "image", "fixed")
