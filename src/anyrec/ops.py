@@ -14,7 +14,7 @@ from anyrec.errors import UsageError
 
 __all__ = [
     "Apply", "AspectCrop", "CenterCrop", "CropResize", "Normalize", "Op", "Pad", "RandomCrop", "RandomFlip",
-    "RandomResize", "RandomResizedCrop", "Resize",
+    "RandomResize", "RandomResizedCrop", "Resize", "Views",
 ]  # fmt: skip
 
 Interpolation: TypeAlias = Literal["bilinear", "bicubic", "lanczos", "nearest"]
@@ -462,6 +462,7 @@ class Apply:
     """Run any transform of one argument, by default in worker processes.
 
     Python's, numpy's and torch's generators, global or its own, are seeded before each call, so the results repeat.
+    A torchvision v2 transform or an Albumentations pipeline gets the types that it needs, and may serve a group.
 
     Args:
         fn: Takes an array [H, W, C] or a Pillow image, and returns an array, a tensor [C, H, W] or a Pillow image.
@@ -479,6 +480,28 @@ class Apply:
     def __post_init__(self) -> None:
         if isinstance(self.fn, type) or not callable(self.fn):
             raise UsageError(f"Apply takes a function of one argument, or a transform's instance, not {self.fn!r}")
+
+
+@dataclass(frozen=True, init=False)
+class Views:
+    """Decode a field once, and give it as a list with a batch for each view. It is the field's last op.
+
+    Args:
+        *views: For each view, an op or a list of ops. Each draws random numbers of its own.
+
+    Example:
+        >>> large, small = anyrec.ops.RandomResizedCrop(16), anyrec.ops.RandomResizedCrop(8)
+        >>> batch = next(iter(anyrec.Loader(ds, 4, ops={"image": anyrec.ops.Views([large], [small])})))
+        >>> [view.shape for view in batch["image"]]
+        [(4, 16, 16, 3), (4, 8, 8, 3)]
+    """
+
+    views: tuple[Any, ...]
+
+    def __init__(self, *views: Any) -> None:
+        if not views:
+            raise UsageError("Views takes a list of ops for each view, as in Views([...], [...])")
+        vars(self).update(views=views)
 
 
 def _filter(interpolation: Any, antialias: bool | None) -> str:
