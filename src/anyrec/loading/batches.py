@@ -1,6 +1,7 @@
 """Builds the batch for one step of an epoch."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from anyrec.loading.schedule import BatchPlan, Sampler
 from anyrec.loading.skipping import first_readable
 from anyrec.loading.tuples import TupleBatch
 from anyrec.order import uniform
-from anyrec.schema import Array, Columns, columns_of
+from anyrec.schema import Absent, Array, Columns, columns_of
 from anyrec.sources.base import Source
 from anyrec.sources.columns import picked
 from anyrec.sources.decoding import decode_batch
@@ -60,8 +61,11 @@ class BatchBuilder:
 
     def __post_init__(self) -> None:
         transform, _, collate = self.finishing
-        self._transform = transform and UserFunction(transform)
+        self._transform = transform and UserFunction(self.groups.adapted(transform))
         self._collate = collate and UserFunction(collate)
+        self._viewed = {name for fields, _ in self.groups.views() for name in fields}
+        for name in self._viewed & self.finishing.pad.keys():
+            raise UsageError(f"pad cannot fill up the views of {name!r}; pass a collate that does")
         for function in (*self.source.info.maps, *self.groups.functions.values()):
             function.begin()
 
@@ -85,8 +89,34 @@ class BatchBuilder:
 
     def _decode(self, plan: BatchPlan, positions: Array, pool: Pool, fetched: Columns | None = None) -> Columns:
         columns = self._fetch(plan, positions, pool, fetched)
-        ops = self.groups.draw(self.seed, plan.epoch, plan.slots, seeds_globals=self.seeds_globals)
-        return decode_batch(self.source, columns, positions, pool, ops)
+        batch = self._run(self.groups.shared(), columns, plan, positions, pool)
+        views: dict[str, list[Any]] = {}
+        for fields, numbers in self.groups.views():
+            given = _with_gaps({name: batch[name] for name in fields & batch.keys()}, columns)
+            if self.groups.functions.keys() & numbers:
+                given = copy.deepcopy(given)  # a function may write to what it gets
+            for name, column in self._run(numbers, given, plan, positions, pool).items():
+                views.setdefault(name, []).append(column)
+        return batch | views
+
+    def _run(self, numbers: Sequence[int], columns: Columns, plan: BatchPlan, positions: Array, pool: Pool) -> Columns:
+        """Apply these ops. They work through one field at a time, up to one that needs several at once."""
+        draw = partial(self.groups.draw, self.seed, plan.epoch, plan.slots, seeds_globals=self.seeds_globals)
+        waiting: list[int] = []
+        for number in numbers:
+            if number not in self.groups.together:
+                waiting.append(number)
+                continue
+            columns = _with_gaps(decode_batch(self.source, columns, positions, pool, draw(waiting)), columns)
+            waiting = []
+            ops = draw([number])
+            given = {name: columns[name] for name in ops if name in columns}
+            samples = samples_of(given, len(positions), None)
+            for at, (random,) in enumerate(next(iter(ops.values()))[0].random):
+                location = partial(self.source.location, positions[at])
+                samples[at] = call_seeded(self.groups.functions[number], samples[at], random, location)
+            columns |= columns_of(samples)
+        return decode_batch(self.source, columns, positions, pool, draw(waiting))
 
     def _fetch(self, plan: BatchPlan, positions: Array, pool: Pool, fetched: Columns | None) -> Columns:
         source = self.source
@@ -121,6 +151,8 @@ class BatchBuilder:
         pad = self.finishing.pad
         fields = self.source.info.tuple_fields
         if transform or collate:
+            for name in self._viewed & batch.keys():
+                batch[name] = [list(views) for views in zip(*batch[name], strict=True)]
             samples = samples_of(batch, len(positions), fields)
             if transform:
                 draws = uniform(TRANSFORMS, self.seed, plan.epoch, plan.slots).tolist()
@@ -167,3 +199,11 @@ def _with_added(sample: Any, added: dict[str, Any]) -> Any:
     if "padding" in added and type(sample) is tuple:
         return TupleBatch.of(sample, added["padding"])
     return sample
+
+
+def _with_gaps(batch: Columns, fetched: Columns) -> Columns:
+    """Mark again which samples lack a field, as a batch has None there, which ops would take for a null."""
+    for name, column in batch.items():
+        if isinstance(column, list):
+            batch[name] = [old if old is Absent.FIELD else new for old, new in zip(fetched[name], column, strict=True)]
+    return batch

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,17 +17,19 @@ from anyrec.imaging.shapes import are_alike, could_be_geometry, pixel_role, role
 from anyrec.imaging.user_functions import UserFunction, seeded_by
 from anyrec.imaging.values import as_pixels
 from anyrec.layouts.names import TARGET_FIELDS
-from anyrec.ops import Apply, Normalize, Op, Resize
+from anyrec.lazy import cached_property
+from anyrec.ops import Apply, Normalize, Op, Resize, Views
 from anyrec.order import uniform
-from anyrec.roles import Boxes
+from anyrec.roles import Boxes, Points, Role
 from anyrec.schema import Absent, Array, evenly_spaced
 from anyrec.sources.base import Source
 from anyrec.sources.scan import each_or_error
 from anyrec.threads import SERIAL
 
-Ops = Mapping[Any, AnyOp | Sequence[AnyOp]]
+Ops = Mapping[Any, AnyOp | Views | Sequence[AnyOp | Views]]
 
 STREAM = 1  # keeps the ops' random numbers apart from others
+LIBRARIES = ("torchvision.transforms.v2", "albumentations")  # whose transforms are adapted
 
 
 class Entry(NamedTuple):
@@ -45,21 +47,16 @@ class Groups:
         self._schema = source.schema
         self._entries: list[Entry] = []
         self._left_alone: set[str] = set()
+        self._views: dict[tuple[str, ...], list[range]] = {}  # the numbers of each view's entries
         for names, given in ops.items():
             fields = self._known(names)
-            if not isinstance(given, Sequence):
-                given = [given]
-            self._entries += [Entry(fields, _checked(op, fields)) for op in given]
-            for op in given:
-                if isinstance(op, Op) and isinstance(op.fill, Mapping):
-                    self._known(op.fill)
-            if not given:
+            if not self._add(fields, given) and fields not in self._views:
                 self._left_alone.update(fields)
         self.has_transforms = any(isinstance(op, Apply) for _, op in self._entries)
         self.has_callables = not all(isinstance(op, Op | Normalize | Apply) for _, op in self._entries)
-        self.functions = {  # by the op's id
-            id(op): UserFunction(op.fn if isinstance(op, Apply) else op)
-            for _, op in self._entries
+        self.functions = {  # by the op's number
+            number: UserFunction(op.fn if isinstance(op, Apply) else op)
+            for number, (_, op) in enumerate(self._entries)
             if not isinstance(op, Op | Normalize)
         }
         self.pictures = [  # the fields in which a null is a bad sample
@@ -67,20 +64,46 @@ class Groups:
         ]
         self._movers: dict[tuple[str, ...], Mover] = {}
         self._left_behind: tuple[str, ...] = ()  # by an Apply that changes the size
+        self._moving: set[int] = set()  # the numbers of other libraries' geometric transforms
+        self.together: set[int] = set()  # and of their transforms that take several fields at once
         if len(source) and not all(callable(op) for _, op in self._entries):
             self._settle()
 
+    def _add(self, fields: tuple[str, ...], given: Any, *, is_view: bool = False) -> range:
+        """Add an op or a list of them, and return their numbers."""
+        start = len(self._entries)
+        for op in given if isinstance(given, Sequence) else [given]:
+            if any(set(group) & set(fields) for group in self._views) or (is_view and isinstance(op, Views)):
+                raise UsageError(f"Views is the last op of {fields}, and holds no other; put {op} into each view")
+            if isinstance(op, Views):
+                self._views[fields] = [self._add(fields, view, is_view=True) for view in op.views]
+                continue
+            if is_view and isinstance(op, Normalize) and op.dtype == "bfloat16":
+                raise UsageError("Views gives arrays, which cannot be bfloat16; cast afterwards")
+            if isinstance(op, Op) and isinstance(op.fill, Mapping):
+                self._known(op.fill)
+            self._entries.append(Entry(fields, _checked(op, fields)))
+        return range(start, len(self._entries))
+
+    @cached_property
+    def _samples(self) -> list[Sample]:
+        return _probed(self._source)
+
+    @cached_property
+    def _roles(self) -> dict[str, Role | None]:
+        fixed: dict[str, Role] = {name: "fixed" for name in self._left_alone if not self._ops_of(name)}
+        return settled_roles(self._schema, self._samples) | fixed
+
     def _settle(self) -> None:
         """Decide what each op does to each field, and refuse ops that would part an image from its labels."""
-        self._samples = _probed(self._source)
-        self._roles = settled_roles(self._schema, self._samples)
         for name, role in self._roles.items():
             if role in (None, "image", "mask") and self._geometry(name):  # ops take Pillow images and tensors too
                 self._samples = [{**sample, name: as_pixels(sample.get(name))} for sample in self._samples]
-        self._roles |= {name: "fixed" for name in self._left_alone if not self._ops_of(name)}
         for number, (fields, op) in enumerate(self._entries):
             if isinstance(op, Op):
                 self._entries[number] = Entry(self._with_followers(fields), op)
+            elif isinstance(op, Apply) and _is_foreign(op.fn):
+                self._adapt(number, op)
             elif isinstance(op, Normalize) and len(fields) > 1:
                 self._entries[number] = Entry(tuple(filter(self._is_normalised, fields)) or fields, op)
         moved = [name for name in self._roles if self._geometry(name)]
@@ -89,13 +112,51 @@ class Groups:
             with suppress(DataError):  # which is reported when the sample is loaded
                 self._check_takes_ops(name)
         labels = [name for name in self._roles if name not in self._left_alone and self._is_label(name)]
-        self._left_behind = tuple(name for name in labels if all(isinstance(op, Op) for op in self._ops_of(name)))
+        self._left_behind = tuple(name for name in labels if not self._has_own_function(name))
         images = [name for name, role in self._roles.items() if role == "image" or (role is None and name in moved)]
         for name in labels:
             others = [image for image in images if image != name]
             owners = [image for image in others if image in moved] or others
             if owners and not any(self._follows(name, owner) for owner in owners):
                 raise UsageError(self._explain(name, owners[0]))
+
+    def _adapt(self, number: int, op: Apply) -> None:
+        from anyrec.imaging.foreign import Foreign, moves
+
+        fields = self._with_followers(self._entries[number].fields)
+        adapted = Foreign(op.fn, fields, self._movers[fields], pil=op.pil)
+        if moves(op.fn):
+            self._moving.add(number)
+        self.functions[number] = UserFunction(adapted.alone)
+        if len(fields) > 1:
+            self.functions[number] = UserFunction(adapted)
+            self.together.add(number)
+        self._entries[number] = Entry(fields, op)
+
+    def adapted(self, transform: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Return `Loader`'s `transform` as a function of the dataset's samples."""
+        if self._views:
+            raise UsageError("transform cannot follow Views; put it into each view, as ops.Apply(transform)")
+        if not _is_foreign(transform):
+            return transform
+        from anyrec.imaging.foreign import Foreign, moves
+
+        roles = self._roles
+        group = [name for name, role in roles.items() if role in PIXELS or isinstance(role, Boxes | Points)]
+        if "image" not in roles.values():
+            group += [name for name in roles if not roles[name] and any(map(pixel_role, self._values(name)))][:1]
+        fields = self._with_followers(tuple(group))
+        mover = self._movers[fields]
+        adapted = Foreign(transform, fields, mover)
+        for name in roles:
+            if name not in (*fields, *self._left_alone) and self._is_label(name) and moves(transform):
+                raise UsageError(self._explain(name, mover.image))
+        if self._source.info.tuple_fields is None:
+            return adapted
+        return partial(_on_tuple, adapted, self._source.info.tuple_fields)
+
+    def _has_own_function(self, name: str) -> bool:
+        return any(name in self._entries[number].fields for number in self.functions.keys() - self.together)
 
     def _with_followers(self, group: tuple[str, ...]) -> tuple[str, ...]:
         """Put a group's boxes and their rows behind its images, which choose the steps."""
@@ -163,8 +224,20 @@ class Groups:
         return None
 
     def last_ops(self) -> dict[str, AnyOp]:
-        """Return each field's last op."""
-        return {name: op for fields, op in self._entries for name in fields}
+        """Return the last op of each field that has no views."""
+        viewed = {name for fields, _ in self.views() for name in fields}
+        return {name: op for fields, op in self._entries for name in fields if name not in viewed}
+
+    def shared(self) -> list[int]:
+        """Return the numbers of the ops that are in no view."""
+        viewed = {number for _, numbers in self.views() for number in numbers}
+        return [number for number in range(len(self._entries)) if number not in viewed]
+
+    def views(self) -> Iterable[tuple[set[str], range]]:
+        """Yield each view's fields, with those that follow their boxes, and the numbers of its ops."""
+        for group, views in self._views.items():
+            fields = set(group).union(*(self._entries[number].fields for view in views for number in view))
+            yield from ((fields, view) for view in views)
 
     def replace_last(self, name: str, op: AnyOp) -> None:
         """Have a field take another op in place of its last, which draws no random numbers."""
@@ -173,19 +246,22 @@ class Groups:
         self._entries[number] = Entry(tuple(other for other in fields if other != name), old)
         self._entries.append(Entry((name,), op))
 
-    def draw(self, seed: int, epoch: int, slots: Array, *, seeds_globals: bool = False) -> dict[str, list[SeededOp]]:
+    def draw(
+        self, seed: int, epoch: int, slots: Array, numbers: Sequence[int], *, seeds_globals: bool = False
+    ) -> dict[str, list[SeededOp]]:
         """Return each field's ops for a batch. Fields come in the order of their group, whose first plans for all."""
         drawn: dict[str, list[SeededOp]] = {}
-        for fields, op in self._entries:
+        entries = {number: self._entries[number] for number in numbers}
+        for fields, op in entries.values():
             if isinstance(op, Op) and len(fields) > 1:
                 drawn.update((name, []) for name in fields)
-        for number, (fields, op) in enumerate(self._entries):
+        for number, (fields, op) in entries.items():
             draws = op.draws if isinstance(op, Op) else 1  # a function's one number seeds its generators
             random = uniform(STREAM, seed, epoch, number, slots[:, None], np.arange(draws)).tolist()
             plans: dict[int, Plan] | None = None
             if len(fields) > 1:
                 plans = {}  # where the first field leaves its steps for the others
-            seeded = SeededOp(self._wrapped(op, seeds_globals), random, plans, None, seeds_globals)
+            seeded = SeededOp(self._wrapped(number, op, seeds_globals), random, plans, None, seeds_globals)
             mover = self._movers.get(fields) if isinstance(op, Op) else None
             taken: dict[int, Plan] = {}
             kept: dict[int, Array | None] = {}
@@ -200,8 +276,8 @@ class Groups:
                 drawn.setdefault(name, []).append(own)
         return drawn
 
-    def _wrapped(self, op: AnyOp, is_alone: bool) -> AnyOp:
-        function = self.functions.get(id(op))
+    def _wrapped(self, number: int, op: AnyOp, is_alone: bool) -> AnyOp:
+        function = self.functions.get(number)
         if function is None:
             return op
         if isinstance(op, Apply):
@@ -237,11 +313,10 @@ class Groups:
     def _ops_of(self, name: str) -> list[AnyOp]:
         return [op for fields, op in self._entries if name in fields]
 
-    def _geometry(self, name: str) -> dict[int, Op]:
-        """Return a field's built-in ops by their numbers."""
-        return {
-            number: op for number, (fields, op) in enumerate(self._entries) if name in fields and isinstance(op, Op)
-        }
+    def _geometry(self, name: str) -> dict[int, AnyOp]:
+        """Return a field's ops that are known to move pixels, by their numbers."""
+        own = {number: op for number, (fields, op) in enumerate(self._entries) if name in fields}
+        return {number: op for number, op in own.items() if isinstance(op, Op) or number in self._moving}
 
     def _explain(self, label: str, image: str) -> str:
         others = [name for name in self._schema if name != label]
@@ -284,6 +359,15 @@ def _follow(mover: Mover, name: str, taken: dict[int, Plan], kept: dict[int, Arr
     return value
 
 
+def _is_foreign(function: object) -> bool:
+    return any(kind.__module__.startswith(LIBRARIES) for kind in type(function).__mro__)
+
+
+def _on_tuple(function: Callable[[Sample], Sample], fields: tuple[str, ...], sample: tuple[Any, ...]) -> Any:
+    result = function(dict(zip(fields, sample, strict=True)))
+    return tuple(result[name] for name in fields)
+
+
 def _call_op(function: UserFunction, is_alone: bool, value: Any, rng: np.random.Generator) -> Any:
     """Seed the op's own generators by the state of `rng`, since a draw from it would shift the op's numbers."""
     draw = rng.bit_generator.state["state"]["state"] % 2**53 / 2**53
@@ -291,27 +375,27 @@ def _call_op(function: UserFunction, is_alone: bool, value: Any, rng: np.random.
         return function(value, rng)
 
 
-def _random(ops: dict[int, Op]) -> list[int]:
-    return [number for number, op in ops.items() if op.draws]
+def _random(ops: dict[int, AnyOp]) -> list[int]:
+    return [number for number, op in ops.items() if not isinstance(op, Op) or op.draws]
 
 
-def _crops(ops: dict[int, Op]) -> list[int]:
+def _crops(ops: dict[int, AnyOp]) -> list[int]:
     """Return the numbers of the fixed crops. A resize keeps the whole image in view, so a mask may go without it."""
-    return [number for number, op in ops.items() if not op.draws and not isinstance(op, Resize)]
+    return [number for number, op in ops.items() if number not in _random(ops) and not isinstance(op, Resize)]
 
 
-def _up_to_last_crop(ops: dict[int, Op]) -> list[str]:
+def _up_to_last_crop(ops: dict[int, AnyOp]) -> list[str]:
     """Describe the ops that decide what a field's fixed crops show."""
     last = max(_crops(ops), default=-1)
     return [re.sub(r", (fill|interpolation)=.*", "", repr(op)) for number, op in ops.items() if number <= last]
 
 
 def _checked(op: Any, fields: tuple[str, ...]) -> AnyOp:
-    if isinstance(op, Apply) and len(fields) > 1:
+    if isinstance(op, Apply) and len(fields) > 1 and not _is_foreign(op.fn):
         raise UsageError(
             f"Apply takes one value, so it cannot keep the fields {fields} together. If it moves no pixels, "
             f"give it to an image alone, as in ops={{{fields}: [...], {fields[0]!r}: [Apply(...)]}}. "
-            "If it does, pass a function of the whole sample as transform="
+            "If it does, use torchvision v2 or Albumentations, or pass a function of the whole sample as transform="
         )
     if isinstance(op, Op | Apply | Normalize):
         return op
