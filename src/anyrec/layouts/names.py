@@ -45,11 +45,8 @@ TARGETS = (
 # an image's suffix.
 IMAGE_FIELDS = ("image", "img", "rgb", "lr", "lq", "hr", "hq", "depth", "heatmap")
 MASK_FIELDS = ("mask", "seg", "segm", "segmentation", "segmap", "trimap", "segmentation_mask", "seg_mask", "seg_map")
-# Grey or palette pictures are masks under these names too.
-GREY_MASK_FIELDS = (
-    "label|annotation|label_map|semantic|semantic_mask|instance_mask|segmentationclass|segmentationclassaug"
-    "|segmentationobject|image/segmentation/class/encoded"
-)
+# Grey or palette pictures are masks where one of these is a word of their name, as in `mask_left.png`.
+GREY_MASK_WORDS = "mask|seg|segm|segmap|segmentation|trimap|label|annotation|semantic|instance"
 LABEL_FIELDS = ("label", "class", "category", "fine_label", "coarse_label", "annotation")
 # Two samples that differ only in these are duplicates.
 ID_FIELDS = "id|idx|index|key|uid|uuid|split|subset|fold|labels?_.*"
@@ -182,6 +179,9 @@ def is_input_name(name: str) -> bool:
 
 def role_by_name(name: str, field: Field, *, is_grey: bool = False) -> Role | None:
     """Return the role of a field that nobody has given one. A label of two axes is a mask."""
+    words = _CAMEL_CASE.findall(name)
+    if is_grey and any(re.fullmatch(f"(?:{GREY_MASK_WORDS})s?", word, re.IGNORECASE) for word in words):
+        return "mask"
     name = _without_split(_IMAGE_SUFFIX.sub("", name)).lower()
     spellings = {name, name.removesuffix("s"), name.removesuffix("es")}
     is_array = field.kind == "array"
@@ -192,7 +192,7 @@ def role_by_name(name: str, field: Field, *, is_grey: bool = False) -> Role | No
         return "mask"
     if (is_plane or field.kind == "picture") and spellings.intersection(MASK_FIELDS):
         return "mask"
-    if (is_grey and re.fullmatch(f"(?:{GREY_MASK_FIELDS})s?", name)) or (is_label and is_plane and is_whole):
+    if is_label and is_plane and is_whole:
         return "mask"
     if field.kind == "picture" or (is_array and spellings.intersection(IMAGE_FIELDS)):
         return "image"
