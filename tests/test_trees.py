@@ -264,6 +264,9 @@ def test_advice_is_for_the_function_or_command_that_was_called(tmp_path):
     call = str(refusal.value).splitlines()[1].strip()
     assert call.endswith("shuffle=True, split='train')")
     assert eval(call).samples == 8
+    with pytest.raises(anyrec.FormatError, match="compressed") as refusal:
+        anyrec.open(source)
+    assert eval(str(refusal.value).splitlines()[1].replace("'data.tar'", "tmp_path / 'c.tar'")).samples == 8
     command = shlex.split(cli("convert", source, tmp_path / "b.rec", status=2).err.splitlines()[1])
     assert cli(*command[1:], "--json").json["samples"] == 8
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from anyrec.errors import Error
 from anyrec.layouts.decide import Choice, ChoiceError, Mixing, listed
@@ -86,22 +86,21 @@ def advises(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
             return function(*arguments, **keywords)
         except ChoiceError as error:
             given = inspect.signature(function).bind(*arguments, **keywords).arguments
-            raise spelled(error, lambda choice: python_call(function, {**given, **choice})) from None
+            raise spelled(error, lambda choice: python_call(function.__name__, {**given, **choice})) from None
 
     return run
 
 
-def python_call(function: Callable[..., Any], arguments: Choice) -> str:
+def python_call(function: str, arguments: Choice) -> str:
     """Return the code that calls one of anyrec's functions."""
-    parameters = inspect.signature(function).parameters
-    required = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
+    required = [name for name in ("source", "dest") if name in arguments]
     words = [_code(arguments[name]) for name in required]
     for name, value in arguments.items():
         if name == "storage_options":
             words.append("storage_options=...")  # which may hold credentials
         elif name not in required:
             words.append(f"{name}={_code(value)}")
-    return f"anyrec.{function.__name__}({', '.join(words)})"
+    return f"anyrec.{function}({', '.join(words)})"
 
 
 def _code(value: object) -> str:

@@ -22,6 +22,7 @@ from anyrec.formats.file_samples import with_numbered_partitions, with_paths
 from anyrec.formats.finding import Found, in_split
 from anyrec.formats.narrowing import narrowed
 from anyrec.formats.registry import (
+    CompressedError,
     container_of,
     find_files,
     format_of,
@@ -55,6 +56,8 @@ from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.hub import pinned
 from anyrec.storage.paths import Location
 from anyrec.storage.user_code import is_built_in
+
+MAX_TRIED_BYTES = 1 << 30
 
 Tables = Location | Sequence[Location] | None
 
@@ -118,7 +121,24 @@ def open(
         5
     """
     options = reading_options(locals())
-    return Dataset(open_source(source, options, dialect, _cache_root(cache)))
+    try:
+        return Dataset(open_source(source, options, dialect, _cache_root(cache)))
+    except CompressedError:
+        _try_converting(source, options, dialect)
+        raise
+
+
+def _try_converting(source: Location | Sequence[Location], options: Options, dialect: str | Dialect | None) -> None:
+    """Raise with the calls of `convert`, if it would ask for a choice and finding that out is quick."""
+    files = [file for location in _locations(source) for file in files_of(location, options)]
+    if sum(file.size for file in files) > MAX_TRIED_BYTES:
+        return
+    try:
+        open_source(source, replace(options, as_stored=True), dialect)
+    except ChoiceError as error:
+        error.problem += ". It is also compressed as a whole, and must be converted"
+        given = {"source": source, "dest": "data.tar"}
+        raise FormatError(str(spelled(error, lambda choice: python_call("convert", {**given, **choice})))) from None
 
 
 def open_options(
@@ -216,7 +236,7 @@ def open_source(
     except ChoiceError as error:
         error.sources = locations
         error.calls = tried(error.choices, trial)
-        raise spelled(error, lambda choice: python_call(open, {"source": source, **choice})) from None
+        raise spelled(error, lambda choice: python_call("open", {"source": source, **choice})) from None
 
 
 def _locations(source: Location | Sequence[Location]) -> list[str]:

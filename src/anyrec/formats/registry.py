@@ -23,6 +23,10 @@ from anyrec.writing.sink import Sink
 ENTRY_POINTS = "anyrec.formats"
 
 
+class CompressedError(FormatError):
+    """The file can be read only from its start."""
+
+
 @cache
 def formats() -> dict[str, Format[Any]]:
     """Return the built-in formats and then those of other packages, by name."""
@@ -109,7 +113,7 @@ def format_of(file: File) -> Format[Any]:
     if file_format:
         return file_format
     if compression_of(start):
-        raise FormatError(
+        raise CompressedError(
             f"{file.name} is compressed as a whole, so its samples cannot be read in place. "
             f"anyrec.convert({file.name!r}, 'data.tar'), or `anyrec convert {shlex.quote(file.name)} data.tar`, "
             "reads it once, and writes what can"
