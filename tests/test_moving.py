@@ -113,3 +113,9 @@ def test_an_apply_that_changes_the_size_leaves_no_label_behind(tmp_path):
         loaded(ds, crop)
     assert loaded(ds, crop | {"boxes": []})[0]["image"].shape == (9, 32, 3)
     assert loaded(ds, {"image": ops.Apply(lambda image: image.transpose(2, 0, 1))})[0]["image"].shape == (3, 24, 32)
+
+
+def test_an_apply_on_a_plain_array_leaves_no_mask_behind(tmp_path):
+    ds = opened(tmp_path, {"x": pixels(0, (20, 40)), "mask": THINGS[0]})
+    with pytest.raises(anyrec.UsageError, match="leaves 'mask' behind"):
+        loaded(ds, {"x": ops.Apply(lambda image: image[:9])})

@@ -9,8 +9,6 @@ from anyrec.roles import Boxes
 from tests.helpers import assert_same
 from tests.test_moving import CORNERS, GROUP, ROLES, SCENE, THINGS, loaded, opened
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def v2():
@@ -36,6 +34,7 @@ def crop_and_flip(request):
 
 
 @pytest.mark.parametrize("way", ["apply", "transform"])
+@pytest.mark.slow
 def test_all_labels_follow(tmp_path, crop_and_flip, way):
     scene = SCENE | {"rects": np.float32([[0, 0, 6, 8], [20, 4, 10, 12]]), "mask": THINGS[1].astype(np.int64) * 300}
     empty = scene | {name: scene[name][:0] for name in ("rects", "things", "joints", "labels", "iscrowd")}
@@ -54,6 +53,7 @@ def test_all_labels_follow(tmp_path, crop_and_flip, way):
     assert [bare[name].shape for name in GROUP[1:]] == [(0, 4), (0, 20, 20), (0, 3, 3)]
 
 
+@pytest.mark.slow
 def test_geometry_for_the_image_alone_is_refused(tmp_path, crop_and_flip):
     ds = opened(tmp_path, {"image": SCENE["image"], "boxes": CORNERS, "odd": CORNERS})
     with pytest.raises(anyrec.UsageError, match="one group"):
@@ -62,6 +62,7 @@ def test_geometry_for_the_image_alone_is_refused(tmp_path, crop_and_flip):
         loaded(ds, {}, transform=crop_and_flip)
 
 
+@pytest.mark.slow
 def test_colours_change_and_the_layout_stays(tmp_path, v2):
     ds = opened(tmp_path, SCENE, **ROLES)
     (sample,) = loaded(ds, {"image": ops.Apply(v2.ColorJitter(brightness=(0.2, 0.2)))})
@@ -70,6 +71,7 @@ def test_colours_change_and_the_layout_stays(tmp_path, v2):
     np.testing.assert_allclose(sample["image"], 1 - ds[0]["image"].transpose(2, 0, 1) / 255, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_pipeline_that_makes_tensors_gives_them(numbered, v2):
     torch = pytest.importorskip("torch")
     ds = numbered(2).as_tuple("image", "label")
@@ -79,6 +81,7 @@ def test_a_pipeline_that_makes_tensors_gives_them(numbered, v2):
     assert labels.tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_pipelines_draws_differ_by_sample_and_repeat_on_workers(tmp_path, album):
     ds = opened(tmp_path, *[SCENE] * 8, **ROLES)
     given = {GROUP: ops.Apply(album.RandomCrop(16, 30))}

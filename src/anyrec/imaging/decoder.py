@@ -13,7 +13,7 @@ from anyrec.imaging.canvas import Canvas
 from anyrec.imaging.jpeg import decode_alike, plain_jpeg
 from anyrec.imaging.moving import Instances
 from anyrec.imaging.seeded import SeededOp
-from anyrec.imaging.shapes import size_of, taken_as
+from anyrec.imaging.shapes import pixel_role, size_of, taken_as
 from anyrec.imaging.slots import Slots
 from anyrec.imaging.user_calls import call_seeded, seed_globals
 from anyrec.imaging.values import AsPixels, Normalized, as_pillow, as_pixels, without_pillow
@@ -129,6 +129,8 @@ class ColumnDecoder:
         canvas.take(step, "nearest" if is_mask else op.interpolation, fill, op.padding_mode)
 
     def _check_size(self, given: Any, result: Any, labels: tuple[str, ...]) -> None:
+        if not (self._role or pixel_role(as_pixels(given))):
+            return
         old, new = (size_of(as_pixels(image)) for image in (given, result))
         if len(new) == 2 and new != old:
             raise UsageError(

@@ -50,7 +50,7 @@ class Foreign:
         if hasattr(transform, "modules"):
             self._run = _Torchvision(transform, pil)
         else:
-            self._run = _Albumentations(transform, len(self._names))
+            self._run = _Albumentations(transform, len(self._names), bool(boxes), bool(points))
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
         mover = self._mover
@@ -197,7 +197,7 @@ def _planes(value: Any, role: Role) -> Any:
 class _Albumentations:
     """Calls a copy of a pipeline, which takes its boxes and points in one format and keeps their numbers."""
 
-    def __init__(self, transform: Any, fields: int) -> None:
+    def __init__(self, transform: Any, fields: int, has_boxes: bool, has_points: bool) -> None:
         albumentations = import_module("albumentations")
         pipeline = copy.deepcopy(transform)
         if not isinstance(pipeline, albumentations.Compose):
@@ -209,8 +209,8 @@ class _Albumentations:
         boxes.label_fields = None
         self._pipeline = albumentations.Compose(
             pipeline.transforms,
-            bbox_params=boxes,
-            keypoint_params=albumentations.KeypointParams("xy", remove_invisible=False),
+            bbox_params=boxes if has_boxes else None,
+            keypoint_params={"format": "xy", "remove_invisible": False} if has_points else None,
             additional_targets={f"{kind}{at}": kind for kind in ("image", "mask", "masks") for at in range(fields)},
             p=pipeline.p,
             is_check_shapes=pipeline.is_check_shapes,

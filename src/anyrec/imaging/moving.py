@@ -85,7 +85,9 @@ class Mover:
         if value is None:
             return value, kept
         if isinstance(role, Points):
-            value = _moved_points(name, value, role, plan)
+            places = _moved(places_of(name, value, role, plan[1:]), plan)
+            is_mirrored = plan.step.flip != plan.step.flip_vertically
+            value = points_from(places, role, plan.step[4:6], value, is_mirrored=is_mirrored)
         if isinstance(role, Boxes):
             value, stays = _moved_boxes(name, value, role, plan)
             if name == self.boxes:
@@ -236,12 +238,6 @@ def points_from(places: Array, role: Points, size: Sequence[int], like: Any, *, 
         pairs = np.array(role.flip_pairs)
         points[..., pairs, :] = points[..., pairs[:, ::-1], :]
     return _typed(points, like)
-
-
-def _moved_points(name: str, value: Any, role: Points, plan: Plan) -> Array:
-    step = plan.step
-    places = _moved(places_of(name, value, role, plan[1:]), plan)
-    return points_from(places, role, step[4:6], value, is_mirrored=step.flip != step.flip_vertically)
 
 
 def _moved(places: Array, plan: Plan) -> Array:

@@ -271,7 +271,7 @@ class Groups:
                     own = seeded._replace(follow=partial(_follow, mover, name, taken, kept))
                 elif mover and mover.followers and name == mover.image:
                     own = seeded._replace(taken=taken)
-                elif isinstance(op, Apply) and self._schema[name].role == "image":
+                elif isinstance(op, Apply) and self._schema[name].role in (None, "image"):
                     own = seeded._replace(labels=tuple(label for label in self._left_behind if label != name))
                 drawn.setdefault(name, []).append(own)
         return drawn
@@ -331,7 +331,8 @@ class Groups:
             given = role_call(label, self._example(label))
             return (
                 f"the ops move {image!r}, and {label!r} could be boxes, points or a map of it. "
-                f"Say what it is, as in {given}, and add it to the image's group. {way_out}"
+                f"Say what it is, as in {given}, and add it to the image's group. 'fixed' keeps it as it is; what "
+                f"lies inside dicts can follow once ds.map(...) has made it a field. {way_out}"
             )
         return f"the ops would part {image!r} from {label!r}. Name them in one group: {call}. {way_out}"
 
@@ -350,7 +351,10 @@ def _probed(source: Source) -> list[Sample]:
         positions = evenly_spaced(len(source), PROBES)
     elif any(field.kind in ("array", "object") and field.role not in PIXELS and not field.shape for field in fields):
         positions = np.arange(min(len(source), PROBES))  # the first may have an empty list
-    return [found for found in each_or_error(read, positions) if isinstance(found, dict)]
+    found = each_or_error(read, positions)
+    if all(isinstance(sample, DataError) for sample in found):
+        found = each_or_error(read, evenly_spaced(len(source), PROBES))
+    return [sample for sample in found if isinstance(sample, dict)]
 
 
 def _follow(mover: Mover, name: str, taken: dict[int, Plan], kept: dict[int, Array | None], at: int, value: Any) -> Any:

@@ -15,7 +15,7 @@ from anyrec.layouts.names import TARGET_FIELDS
 from anyrec.schema import Picture
 
 _ARRAY_SUFFIXES = (".npy", ".npz", ".mat", ".pfm", ".exr", ".flo")
-_YOLO_LINE = re.compile(r"\d+( [01]\.\d+){4}")
+YOLO_LINE = re.compile(r"\d+( [01]\.\d+){4}")
 _UPRIGHT = 1
 _LAST_UNTRANSPOSED = 4  # the orientations above swap height and width
 
@@ -49,26 +49,17 @@ def check_same_turn(
             raise _turn_error(name, turn, _UPRIGHT, exif)
 
 
-def holds_places(name: str, text: str | bytes) -> bool:
+def holds_places(name: str, text: str) -> bool:
     """Tell whether a text or a file could hold boxes or points: as Pascal VOC, as YOLO or in JSON."""
-    if isinstance(text, bytes):
-        text = text.decode(errors="replace")
-    if name in TARGET_FIELDS or "<bndbox>" in text or is_yolo(text):
+    if name in TARGET_FIELDS or "<bndbox>" in text or YOLO_LINE.match(text):
         return True
     with suppress(ValueError, RecursionError):
         return could_be_geometry(name, json.loads(text), [])
     return False
 
 
-def is_yolo(text: str | bytes) -> bool:
-    """Tell whether a text starts as YOLO's labels do, which are shares of the image."""
-    if isinstance(text, bytes):
-        text = text.decode(errors="replace")
-    return bool(_YOLO_LINE.match(text))
-
-
 def _holds_geometry(name: str, path: str, data: bytes) -> bool:
-    return path.lower().endswith(_ARRAY_SUFFIXES) or holds_places(name, data)
+    return path.lower().endswith(_ARRAY_SUFFIXES) or holds_places(name, data.decode(errors="replace"))
 
 
 def _turn(image: Picture) -> int:

@@ -21,7 +21,7 @@ from anyrec.layouts.names import TARGET_FIELDS
 from anyrec.ops import CenterCrop, CropResize, Resize
 from anyrec.roles import Boxes, Points
 from anyrec.schema import Array, DecodeOptions, Field, Picture
-from anyrec.tools.inputs.alignment import holds_places, is_yolo
+from anyrec.tools.inputs.alignment import YOLO_LINE, holds_places
 
 DEFAULT_QUALITY = 95
 
@@ -155,11 +155,13 @@ class Recoding:
             return None
         if isinstance(value, bytes) and value.startswith(np.lib.format.MAGIC_PREFIX):
             value = value_of(value, "file.npy")
+        if isinstance(value, bytes):
+            value = value.decode(errors="replace")
         boxes = _detection_boxes(value)
-        is_text = isinstance(value, str | bytes)
+        is_text = isinstance(value, str)
         if not (boxes.size or (is_text and holds_places(name, value)) or could_be_geometry(name, value, [size])):
             return None
-        if (is_text and is_yolo(value)) or are_relative([boxes]) or are_relative([value]):
+        if (is_text and YOLO_LINE.match(value)) or are_relative([boxes]) or are_relative([value]):
             return f"leave {name!r} relative to the uncropped image" if crops else None
         return (
             f"leave {name!r} as it is, which could be boxes, points or a map. A role lets it follow: "
