@@ -6,7 +6,7 @@ from pathlib import Path
 
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
 requirements = list(project["dependencies"])
-for extra in ("dask", "parquet", "remote", "view"):
+for extra in ("coco", "dask", "parquet", "remote", "view"):
     requirements += project["optional-dependencies"][extra]
 
 for requirement in requirements:

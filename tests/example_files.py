@@ -1,5 +1,7 @@
 """Makes the files that the examples in the docs and docstrings name."""
 
+import io
+import json
 import pickle
 import shutil
 from pathlib import Path
@@ -7,9 +9,49 @@ from pathlib import Path
 import h5py
 import numpy as np
 import scipy.io
+from PIL import Image
 
 from tests.containers import write_tar
 from tests.helpers import FIXTURES, cli, encoded, files_in, picture_file, write, write_lmdb, write_tree
+
+
+def write_annotated(pictures, root=Path()):
+    """Lays JPEG files out as COCO, VOC and a YOLO set come, with seven objects in each."""
+    rng = np.random.default_rng(0)
+    images, objects, files = [], [], {"yolo/data.yaml": "names: [cat, dog]"}
+    for number, picture in enumerate(pictures):
+        name = f"{number:012}"
+        width, height = Image.open(io.BytesIO(picture)).size
+        images.append({"id": number, "file_name": f"{name}.jpg", "width": width, "height": height})
+        for folder in ("coco/train2017", "VOCdevkit/VOC2012/JPEGImages", "yolo/images/train"):
+            files[f"{folder}/{name}.jpg"] = picture
+        mask = np.zeros((height, width), np.uint8)
+        boxes = rng.uniform([0, 0, 0.1, 0.1], [0.5, 0.5, 0.5, 0.5], (7, 4))
+        for x, y, w, h in (boxes * [width, height, width, height]).round().astype(int).tolist():
+            mask[y : y + h, x : x + w] = 1 + len(objects) % 20
+            turns = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+            outline = np.stack([x + w / 2 * (1 + np.cos(turns)), y + h / 2 * (1 + np.sin(turns))], 1).round(2)
+            own = {"bbox": [x, y, w, h], "segmentation": [outline.ravel().tolist()], "area": w * h, "iscrowd": 0}
+            objects.append({"id": len(objects), "image_id": number, "category_id": 1, **own})
+        files[f"VOCdevkit/VOC2012/SegmentationClass/{name}.png"] = encoded(mask)
+        size = f"<size><width>{width}</width><height>{height}</height></size>"
+        files[f"VOCdevkit/VOC2012/Annotations/{name}.xml"] = f"<annotation>{size}</annotation>"
+        rows = (f"1 {x + w / 2:.5f} {y + h / 2:.5f} {w:.5f} {h:.5f}\n" for x, y, w, h in boxes)
+        files[f"yolo/labels/train/{name}.txt"] = "".join(rows)
+    files["VOCdevkit/VOC2012/ImageSets/Segmentation/train.txt"] = "".join(f"{at:012}\n" for at in range(len(images)))
+    joints = ["nose", *(f"{side}_{part}" for part in range(8) for side in ("left", "right"))]
+    annotations = {
+        "instances": objects,
+        "person_keypoints": [own | {"keypoints": [*own["bbox"][:2], 2] * len(joints)} for own in objects],
+        "captions": [{"id": own["id"], "image_id": own["image_id"], "caption": "a cat"} for own in objects],
+    }
+    for task, own in annotations.items():
+        categories = [{"id": 1, "name": "person"} | ({"keypoints": joints} if "keypoints" in task else {})]
+        content = {"images": images, "annotations": own} | ({} if task == "captions" else {"categories": categories})
+        files[f"coco/annotations/{task}_train2017.json"] = json.dumps(content)
+    for path, content in files.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def make_what_the_pages_name():
@@ -19,6 +61,7 @@ def make_what_the_pages_name():
     for at, name in enumerate(files_in(shutil.copytree("pictures", Path("others")))):
         Path("others", name).write_bytes(picture_file(100 + at))
     cli("pack", "pictures", "train.lmdb")
+    write_annotated([picture_file(number, "JPEG") for number in range(4)])
     for split, folder in (("train", "pictures"), ("val", "others")):
         shutil.copytree(folder, Path("download", split))
     shutil.make_archive("download", "zip", "download")

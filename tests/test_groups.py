@@ -8,7 +8,7 @@ from PIL import Image
 
 import anyrec
 from anyrec.ops import CenterCrop, RandomFlip, RandomResizedCrop, Resize
-from tests.helpers import assert_same, encoded, pixels
+from tests.helpers import assert_same, encoded, pixels, write
 
 IMAGE = encoded(pixels(0, (32, 32)))
 IDS = np.kron(np.uint8([[0, 100], [200, 0]]), np.ones((16, 16), np.uint8))
@@ -173,3 +173,14 @@ def test_a_crops_size_is_that_of_the_groups_first_field(pairs):
 def test_a_transform_that_takes_no_generator_is_refused(dataset, transform):
     with pytest.raises(anyrec.UsageError, match=r"lambda value, rng: transform\(value\)"):
         load(dataset({"image": IMAGE}), {"image": transform})
+
+
+@pytest.mark.parametrize("stored", [np.asarray, encoded])
+def test_what_may_be_class_ids_is_resized_only_with_a_role(tmp_path, stored):
+    ids = (np.indices((32, 32)).sum(0) // 5 % 2 * 7).astype(np.uint8)
+    ds = anyrec.open(write(tmp_path / "a.rec", [{"image": pixels(0, (32, 32)), "gt": stored(ids)}]))
+    resized = {("image", "gt"): anyrec.ops.Resize(21)}
+    with pytest.raises(anyrec.UsageError, match="grey image or class ids"):
+        anyrec.Loader(ds, 1, ops=resized)
+    (batch,) = anyrec.Loader(ds.with_roles(gt="mask"), 1, ops=resized)
+    assert set(np.unique(batch["gt"])) == {0, 7}

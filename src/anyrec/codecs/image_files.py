@@ -44,6 +44,7 @@ ORIENTATION_TAG = 274
 BITS_TAG = 258
 PLANAR_TAG = 284
 SEPARATE_PLANES = 2
+GREY_MODES = frozenset({"1", "L", "P", "I", "I;16"})  # in which class ids are stored
 
 
 class Header(NamedTuple):

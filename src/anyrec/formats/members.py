@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from anyrec.codecs.image_files import file_type, header
+from anyrec.codecs.image_files import GREY_MODES, file_type, header
 from anyrec.errors import DataError, FormatError
 from anyrec.formats.records import Records
 from anyrec.keys import ByteKeys
@@ -92,7 +92,7 @@ def role_of_pictures(name: str, files: Iterable[bytes]) -> Role:
     if role_by_name(name, Field("picture"), is_grey=True) != "mask":  # which spares reading them
         return "image"
     modes = _modes(file for file in files if file_type(file) != "jpg")
-    is_grey = bool(modes) and modes <= {"1", "L", "P", "I", "I;16"}
+    is_grey = bool(modes) and modes <= GREY_MODES
     return role_by_name(name, Field("picture"), is_grey=is_grey) or "image"
 
 

@@ -47,6 +47,7 @@ IMAGE_FIELDS = ("image", "img", "rgb", "lr", "lq", "hr", "hq", "depth", "heatmap
 MASK_FIELDS = ("mask", "seg", "segm", "segmentation", "segmap", "trimap", "segmentation_mask", "seg_mask", "seg_map")
 # Grey or palette pictures are masks where one of these is a word of their name, as in `mask_left.png`.
 GREY_MASK_WORDS = "mask|seg|segm|segmap|segmentation|trimap|label|annotation|semantic|instance"
+IMAGE_OR_MASK_FIELDS = ("gt", "target")  # which get no role
 LABEL_FIELDS = ("label", "class", "category", "fine_label", "coarse_label", "annotation")
 # Two samples that differ only in these are duplicates.
 ID_FIELDS = "id|idx|index|key|uid|uuid|split|subset|fold|labels?_.*"
@@ -194,6 +195,8 @@ def role_by_name(name: str, field: Field, *, is_grey: bool = False) -> Role | No
         return "mask"
     if is_label and is_plane and is_whole:
         return "mask"
+    if field.kind == "picture" and spellings.intersection(IMAGE_OR_MASK_FIELDS):
+        return None
     if field.kind == "picture" or (is_array and spellings.intersection(IMAGE_FIELDS)):
         return "image"
     if name == "boxes" and field.kind in ("array", "object"):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anyrec.codecs.image_files import GREY_MODES, header
 from anyrec.errors import DataError, UsageError
 from anyrec.imaging.decoder import needs_picture
 from anyrec.imaging.moving import PIXELS, PROBES, Mover, Sample, are_relative, settled_roles
@@ -21,7 +22,7 @@ from anyrec.lazy import cached_property
 from anyrec.ops import Apply, Normalize, Op, Resize, Views
 from anyrec.order import uniform
 from anyrec.roles import Boxes, Points, Role
-from anyrec.schema import Absent, Array, evenly_spaced
+from anyrec.schema import Absent, Array, Picture, evenly_spaced
 from anyrec.sources.base import Source
 from anyrec.sources.scan import each_or_error
 from anyrec.threads import SERIAL
@@ -198,6 +199,14 @@ class Groups:
                     raise UsageError(f"instances are [N, H, W] as their image is, but {name!r} is {np.shape(value)}")
                 continue
             taken = taken_as(name, role, value)
+            blends = any(
+                op.resizes and op.interpolation != "nearest" for op in self._ops_of(name) if isinstance(op, Op)
+            )
+            if blends and self._schema[name].role is None and (taken == "mask" or _is_grey(value)):
+                raise UsageError(
+                    f"a resize cannot tell whether {name!r} is a grey image or class ids. "
+                    f"Say which, as in ds.with_roles(**{{{name!r}: 'mask'}}), or with 'image'"
+                )
             if role or len(size) != 2 or np.ndim(value) != 3:
                 continue
             is_stack = mover.boxes in sample and value.shape[2] == len(sample[mover.boxes or ""])
@@ -361,6 +370,10 @@ def _follow(mover: Mover, name: str, taken: dict[int, Plan], kept: dict[int, Arr
     if at in taken:  # or else the sample has no image
         value, kept[at] = mover.follow(name, value, taken[at], kept.get(at))
     return value
+
+
+def _is_grey(value: Any) -> bool:
+    return isinstance(value, Picture) and isinstance(value.data, bytes) and header(value.data).mode in GREY_MODES
 
 
 def _is_foreign(function: object) -> bool:
