@@ -2,7 +2,7 @@
 
 Run it from the repository's root, in an environment with anyrec[coco] and torchvision, on a tree of JPEG photos:
 
-    python -m benchmarks.annotated PHOTOS
+    python -m benchmarks.annotated PHOTOS [RACE ...]
 """
 
 import os
@@ -159,8 +159,8 @@ def main(photos):
         os.chdir(folder)
         os.environ["ANYREC_CACHE"] = f"{folder}/cache"
         write_annotated(files)
-        for name, make in races.items():
-            ours, theirs = make()
+        for name in sys.argv[2:] or races:
+            ours, theirs = races[name]()
             turns = [(seconds(ours), seconds(theirs)) for _ in range(1 + TURNS)][1:]
             rate = len(files) / statistics.median(own for own, _ in turns)
             ratio = statistics.median(other / own for own, other in turns)

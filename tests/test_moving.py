@@ -94,9 +94,10 @@ def test_the_role_that_a_refusal_suggests_works(tmp_path, value):
 
 def test_whole_numbers_without_a_role_are_not_blended(tmp_path):
     ds = opened(tmp_path, {"image": SCENE["image"], "truth": THINGS[1] * 7})
-    assert set(loaded(ds, {("image", "truth"): ops.Resize(13)})[0]["truth"].flat) == {0, 7}
-    with pytest.raises(anyrec.UsageError, match="grey image or class ids"):
-        loaded(ds, {("image", "truth"): ops.Normalize(0, 1)})
+    assert set(loaded(ds, {("image", "truth"): ops.Resize(13, "nearest")})[0]["truth"].flat) == {0, 7}
+    for op in (ops.Resize(13), ops.Normalize(0, 1)):
+        with pytest.raises(anyrec.UsageError, match="grey image or class ids"):
+            loaded(ds, {("image", "truth"): op})
 
 
 @pytest.mark.parametrize("roles", [{}, {"things": "instances"}])

@@ -154,9 +154,12 @@ class Instances(Canvas):
             plane.take(step, *options)
 
     def pixels(self) -> Array:
-        masks = np.empty((len(self), *self.size), self._dtype)
-        for at, plane in enumerate(self._planes):
-            masks[at] = plane.pixels()
+        masks = np.zeros((len(self), *self.size), self._dtype)
+        for at, plane in enumerate(map(Canvas.pixels, self._planes)):
+            # Mirrored rows are slow to copy, and most are empty.
+            as_stored = plane[:, ::-1] if plane.strides[1] < 0 else plane
+            filled = np.flatnonzero(as_stored.max(axis=1) if plane.dtype.kind in "ub" else as_stored.any(axis=1))
+            masks[at, filled] = plane[filled]
         return masks
 
 

@@ -136,4 +136,6 @@ def _values(sample: Any) -> Any:
         return sample.values()
     if isinstance(sample, tuple):
         return sample
+    if isinstance(sample, list):  # as `collate` gets them
+        return [value for item in sample for value in _values(item)]
     return [sample]

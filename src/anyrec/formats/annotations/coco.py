@@ -108,7 +108,9 @@ def _masks(shapes: list[Any], width: int, height: int) -> Array:
                 raise DataError("a mask's runs do not add up to its picture; correct the JSON")
             shape = mask.frPyObjects(shape, height, width)
         if shape:
-            masks[at] = mask.decode(shape)
+            left, top, wide, high = mask.toBbox(shape).astype(int)
+            box = np.s_[top : top + high, left : left + wide]  # it comes by columns, so copying all of it is slow
+            masks[at][box] = mask.decode(shape)[box]
     return masks
 
 
