@@ -10,7 +10,6 @@ from functools import wraps
 from importlib import import_module
 from unittest import mock
 
-import anyrec.formats.hdf5.matlab_writer
 import anyrec.formats.hdf5.writer
 import anyrec.formats.lmdb.writer
 import anyrec.writing.draft
@@ -24,7 +23,7 @@ STEPS = [
     (anyrec.writing.journal.Journal, "_save"),
     (anyrec.formats.lmdb.writer, "put_all"),
     (anyrec.formats.hdf5.writer.Hdf5Sink, "fill"),
-    (anyrec.formats.hdf5.matlab_writer.MatSink, "fill"),
+    (anyrec.formats.hdf5.writer.MatSink, "fill"),
 ]
 
 
@@ -42,7 +41,7 @@ def run(number, left, command):
     for owner, name in STEPS:
         setattr(owner, name, counting(getattr(owner, name)))
     mock.patch("anyrec.writing.draft.BLOCK_SAMPLES", 5).start()
-    mock.patch("anyrec.tools.output.samples.batch_size", lambda _: 2).start()
+    mock.patch("anyrec.jobs.builder.batch_size", lambda _: 2).start()
     sys.argv[1:] = command
     try:
         main()

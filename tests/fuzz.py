@@ -18,7 +18,7 @@ import anyrec
 from anyrec.codecs import arrow, protobuf, unpickle, values
 from anyrec.codecs.encodings import encoding_of
 from anyrec.errors import wrap_parse_errors
-from anyrec.formats.hdf5.filters import unfiltered
+from anyrec.formats.hdf5.chunks import unfiltered
 from anyrec.formats.hdf5.layout import filters_of
 from tests.containers import write_zip
 from tests.helpers import FIXTURES, read_lmdb

@@ -21,7 +21,7 @@ from selenium.webdriver import Keys
 
 import anyrec
 from anyrec.roles import Boxes, Points
-from anyrec.viewer.server import start
+from anyrec.viewer.app import start
 from tests.browsing import click, follow, press, submit, texts
 from tests.helpers import data_file, encoded, flip_bit, picture_file, pixels, write, write_lmdb
 from tests.servers import http_server
@@ -204,8 +204,8 @@ def test_the_filter_stays_and_its_end_is_named(browser, show, words):
 
 
 def test_a_search_that_stops_says_how_far_it_came(browser, show, words, monkeypatch):
-    monkeypatch.setattr("anyrec.viewer.search.TIMEOUT_SECONDS", 0)
-    monkeypatch.setattr("anyrec.viewer.search.BATCH_SIZE", 50)
+    monkeypatch.setattr("anyrec.viewer.labels.TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr("anyrec.viewer.labels.BATCH_SIZE", 50)
     show(words)
     submit(browser, "text", "age")
     assert notice(browser) == "Searched samples 0 to 49 of 200 so far. Search on"

@@ -100,7 +100,7 @@ def test_a_disk_that_is_too_small_is_refused_before_any_work(crowded, inflated, 
 
 
 RANK = """
-import sys, anyrec, anyrec.sources.cached as cached
+import sys, anyrec, anyrec.sources.cache as cached
 fill = cached.fill
 cached.fill = lambda *arguments: print("built") or fill(*arguments)
 print(anyrec.open(sys.argv[1], cache=True)[199]["x"].sum())

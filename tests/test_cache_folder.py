@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import anyrec
-from anyrec.storage import versions
+from anyrec.storage import cache
 from tests.helpers import cli, flip_bit, python
 
 
@@ -117,7 +117,7 @@ def test_new_code_reuses_no_entry_and_few_old_ones_stay(tmp_path, cache, monkeyp
         seen.update(cache.iterdir())
     assert len(seen) == 5
     assert len(samples_entries(cache)) == 3
-    monkeypatch.setitem(versions.decoder_versions(), "pillow", "99")
+    monkeypatch.setitem(cache.decoder_versions(), "pillow", "99")
     anyrec.open(path, cache=True)
     assert set(samples_entries(cache)) - seen
 
@@ -125,18 +125,18 @@ def test_new_code_reuses_no_entry_and_few_old_ones_stay(tmp_path, cache, monkeyp
 def test_the_code_version_follows_the_files_of_an_install(tmp_path, monkeypatch):
     shutil.copytree(Path(anyrec.__file__).parent, tmp_path / "anyrec")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    show = "from anyrec.storage.versions import CODE_VERSION; print(CODE_VERSION)"
-    assert python(show).strip() == versions.CODE_VERSION
+    show = "from anyrec.storage.cache import CODE_VERSION; print(CODE_VERSION)"
+    assert python(show).strip() == cache.CODE_VERSION
     with (tmp_path / "anyrec" / "formats" / "shared" / "raw.py").open("a") as stream:
         stream.write("FIXED = True\n")
-    assert python(show).strip() != versions.CODE_VERSION
+    assert python(show).strip() != cache.CODE_VERSION
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cached", [False, True])
 def test_many_files_and_fields_need_few_descriptors(tmp_path, monkeypatch, cached):
     monkeypatch.setattr("anyrec.storage.cache.MAPPED_ABOVE", 0)
-    monkeypatch.setattr("anyrec.sources.cached.MAPPED_ABOVE", 0)
+    monkeypatch.setattr("anyrec.sources.cache.MAPPED_ABOVE", 0)
     monkeypatch.setattr("anyrec.storage.cache.sync", lambda *_: None)
     with h5py.File(tmp_path / "wide.h5", "w") as file:
         file.update({f"field{at}": np.arange(2) for at in range(70)})

@@ -89,8 +89,8 @@ def test_dask_survives_a_killed_worker(tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("anyrec.tools.cluster.TIMEOUT_SECONDS", 2)
-    monkeypatch.setattr("anyrec.tools.cluster.CHECK_EVERY", 0.2)
+    monkeypatch.setattr("anyrec.jobs.cluster.TIMEOUT_SECONDS", 2)
+    monkeypatch.setattr("anyrec.jobs.cluster.CHECK_EVERY", 0.2)
 
 
 @pytest.mark.slow

@@ -101,7 +101,7 @@ def test_a_large_jpeg_that_is_decoded_smaller_stays_close_to_a_full_decode(side,
 def test_pillow_resizes_alike_where_cykooz_has_no_wheel(image, tmp_path, monkeypatch):
     path = write(tmp_path / "a.rec", [{"image": encoded(image)}])
     with_cykooz = resized(path, (13, 50))
-    monkeypatch.setattr("anyrec.imaging.resampling._has_cykooz", lambda: False)
+    monkeypatch.setattr("anyrec.imaging.canvas._has_cykooz", lambda: False)
     assert np.abs(resized(path, (13, 50)) - with_cykooz).max() <= 1
 
 

@@ -60,7 +60,7 @@ def test_every_content_is_read_through_every_wrapper(content, wrapper, tmp_path)
 @pytest.mark.parametrize("wrapper", ["gzip", "zlib", "lz4", "zstd"])
 @pytest.mark.parametrize("fault", ["cut", "bomb"])
 def test_a_bad_value_fails_alone(wrapper, fault, tmp_path, monkeypatch):
-    monkeypatch.setattr("anyrec.codecs.wrappers.MAX_INFLATED", 1 << 20)
+    monkeypatch.setattr("anyrec.codecs.values.MAX_INFLATED", 1 << 20)
     wrap = WRAPPERS[wrapper]
     bad = {"cut": wrap(b'{"x": 1}')[:-3], "bomb": wrap(b" " * (2 << 20))}[fault]
     ds = anyrec.open(db(tmp_path / "db", {n: wrap(b'{"x": %d}' % n) for n in range(9)} | {4: bad}))

@@ -206,7 +206,7 @@ def test_a_folder_without_pictures_is_a_tree_like_its_zip(tmp_path):
 
 
 def test_options_decide_anew_whether_a_folder_is_a_tree(tmp_path, monkeypatch):
-    monkeypatch.setattr("anyrec.storage.image_folder.SETTLED_NS", 0)
+    monkeypatch.setattr("anyrec.storage.paths.SETTLED_NS", 0)
     root = arrays(tmp_path / "data", ["labels.h5"])
     for number in range(3):
         put(root / "jpg" / f"{number}.png", picture_file(number))

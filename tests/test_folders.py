@@ -23,7 +23,7 @@ def assert_as_packed(source, packed):
 @pytest.fixture
 def settled(monkeypatch):
     """Lets a listing be cached although its folders are new."""
-    monkeypatch.setattr("anyrec.storage.image_folder.SETTLED_NS", 0)
+    monkeypatch.setattr("anyrec.storage.paths.SETTLED_NS", 0)
 
 
 def test_a_folder_gives_what_pack_would(tree, tmp_path):

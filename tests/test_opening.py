@@ -12,7 +12,7 @@ import pytest
 import anyrec
 from anyrec.advice import MAX_CALLS
 from anyrec.layouts.names import split_of
-from anyrec.metadata.manifest import Manifest
+from anyrec.metadata import Manifest
 from tests.helpers import FORMATS, assert_same, cli, files_in, labelled, picture_file, write_lmdb, write_rec
 from tests.servers import http_server
 

@@ -273,7 +273,7 @@ def test_advice_is_for_the_function_or_command_that_was_called(tmp_path):
 
 @every_form
 def test_info_names_what_is_left_out_each_time(tmp_path, form, monkeypatch):
-    monkeypatch.setattr("anyrec.storage.image_folder.SETTLED_NS", 0)
+    monkeypatch.setattr("anyrec.storage.paths.SETTLED_NS", 0)
     path = stored(tmp_path, form, [*each("{}.png", numbers=range(300)), "terms.pdf", "README.md"])
     for _ in range(2):
         report = cli("info", path, "--json").json

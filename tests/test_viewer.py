@@ -9,7 +9,7 @@ from PIL import Image
 from werkzeug.test import Client
 
 import anyrec
-from anyrec.viewer.server import start
+from anyrec.viewer.app import start
 from tests.helpers import FIXTURES, PATHS, cli, picture_file, write
 
 
@@ -37,8 +37,8 @@ def test_every_dataset_has_its_pages_and_a_sheet(path):
 
 
 def test_a_slow_search_goes_on_from_page_to_page(numbered, monkeypatch):
-    monkeypatch.setattr("anyrec.viewer.search.TIMEOUT_SECONDS", 0)
-    monkeypatch.setattr("anyrec.viewer.search.BATCH_SIZE", 10)
+    monkeypatch.setattr("anyrec.viewer.labels.TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr("anyrec.viewer.labels.BATCH_SIZE", 10)
     get = client_of(numbered(30))
     assert "start=10" in get("/?text=25.jpg").text.split("data-follow")[0].rpartition("<a")[2]
     assert "/sample/25" in get("/?text=25.jpg&start=20").text

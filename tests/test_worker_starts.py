@@ -119,7 +119,7 @@ def test_beside_a_stuck_function_the_same_batches_come_without_workers(labels, r
 
     wanted = epoch()
     request.getfixturevalue("stuck")
-    monkeypatch.setattr("anyrec.storage.forks.MAX_WAIT_FOR_JOBS", 0.05)
+    monkeypatch.setattr("anyrec.storage.workarounds.MAX_WAIT_FOR_JOBS", 0.05)
     assert_same(epoch(), wanted)
     assert "without them" in caplog.text
 
@@ -152,7 +152,7 @@ def test_workers_start_while_another_loader_waits_for_a_server(labels, numbered,
 @pytest.mark.slow
 def test_a_loop_runs_while_another_waits_for_a_server_inside_h5py(labels, tmp_path, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr("anyrec.storage.forks.MAX_WAIT_FOR_JOBS", 0.2)
+    monkeypatch.setattr("anyrec.storage.workarounds.MAX_WAIT_FOR_JOBS", 0.2)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=np.arange(800).reshape(40, 20), chunks=(1, 20), shuffle=True)
     with http_server(tmp_path) as web:

@@ -7,7 +7,7 @@ from pathlib import Path
 import simplejpeg
 from turns import SIZE, listing, serve
 
-from anyrec.imaging.resampling import resize
+from anyrec.imaging.canvas import resize
 
 tree = Path(sys.argv[1])
 files = [(tree / path).read_bytes() for path, _ in listing(tree)[::2]]

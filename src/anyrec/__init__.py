@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from anyrec import ops, roles, samplers
-from anyrec.dataset import Dataset
+from anyrec.dataset import Dataset, concat, zip
 from anyrec.errors import (
     DataError,
     DeniedError,
@@ -31,12 +31,10 @@ from anyrec.errors import (
     WorkerError,
 )
 from anyrec.formats.base import Format
-from anyrec.formats.container import Container
-from anyrec.formats.dialect import Dialect, Evidence, Strength
+from anyrec.formats.dialect import Container, Dialect, Evidence, Strength
 from anyrec.formats.record_sources import RecordSource
 from anyrec.formats.records import Records
 from anyrec.formats.variables import Variable, Variables
-from anyrec.joining import concat, zip
 from anyrec.loading.loader import Loader
 from anyrec.opening import arrays, open
 from anyrec.ops import Op
@@ -103,9 +101,9 @@ __all__ = [
 _LAZY = {
     "AuditReport": "anyrec.tools.auditing.findings",
     "ExtractReport": "anyrec.tools.extract",
-    "RepairReport": "anyrec.formats.salvage",
+    "RepairReport": "anyrec.formats.base",
     "VerifyReport": "anyrec.tools.verify",
-    "WriteReport": "anyrec.tools.output.job",
+    "WriteReport": "anyrec.jobs.job",
     "audit": "anyrec.tools.audit",
     "convert": "anyrec.tools.convert",
     "extract": "anyrec.tools.extract",
@@ -117,12 +115,12 @@ _LAZY = {
 if TYPE_CHECKING:  # which must not see `__getattr__`, or it would accept any misspelt name
     from anyrec import dropin as dropin
     from anyrec import torch as torch
-    from anyrec.formats.salvage import RepairReport
+    from anyrec.formats.base import RepairReport
+    from anyrec.jobs.job import WriteReport
     from anyrec.tools.audit import audit
     from anyrec.tools.auditing.findings import AuditReport
     from anyrec.tools.convert import convert
     from anyrec.tools.extract import ExtractReport, extract
-    from anyrec.tools.output.job import WriteReport
     from anyrec.tools.pack import pack
     from anyrec.tools.repair import repair
     from anyrec.tools.verify import VerifyReport, verify

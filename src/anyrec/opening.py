@@ -14,13 +14,12 @@ from anyrec.advice import advises, python_call, spelled, tried
 from anyrec.dataset import Dataset
 from anyrec.errors import FormatError, UsageError
 from anyrec.formats import shards
-from anyrec.formats.annotations.objects import hub_objects
-from anyrec.formats.base import Format
-from anyrec.formats.container import Container
-from anyrec.formats.dialect import Dialect, detect, named
-from anyrec.formats.file_samples import with_numbered_partitions, with_paths
-from anyrec.formats.finding import Found, in_split
+from anyrec.formats.base import Format, WritableFormat
+from anyrec.formats.dialect import Container, Dialect, detect, named
+from anyrec.formats.finding import Found, in_split, with_numbered_partitions, with_paths
 from anyrec.formats.narrowing import narrowed
+from anyrec.formats.objects import hub_objects
+from anyrec.formats.record_sources import Raw
 from anyrec.formats.registry import (
     CompressedError,
     container_of,
@@ -32,28 +31,23 @@ from anyrec.formats.registry import (
     read_metadata,
     uncompressed,
 )
-from anyrec.formats.shared.raw import Raw
 from anyrec.formats.variables import Variables
-from anyrec.formats.writable import WritableFormat
 from anyrec.layouts.decide import Choice, ChoiceError, SplitsError
+from anyrec.layouts.files import shape_of
 from anyrec.layouts.names import ALL_SPLITS
-from anyrec.layouts.shard_names import shape_of
 from anyrec.layouts.splits import numbered_alike
-from anyrec.metadata.manifest import NATIVE_DIALECT, VERSION
-from anyrec.metadata.table import Metadata
+from anyrec.metadata import NATIVE_DIALECT, VERSION, Metadata
 from anyrec.roles import Role, checked
 from anyrec.schema import MODES, Options, SampleAxis
 from anyrec.sources.base import Source
-from anyrec.sources.cached import cached
+from anyrec.sources.cache import cached
 from anyrec.sources.facts import Origin
 from anyrec.sources.joins import ConcatSource
 from anyrec.sources.options import WithOptions
-from anyrec.sources.reopening import Reopenable, reopen
-from anyrec.sources.views import Selected
+from anyrec.sources.views import Reopenable, Selected, reopen
 from anyrec.storage.cache_folder import cache_folder
 from anyrec.storage.file import File
-from anyrec.storage.filesystems import StorageOptions
-from anyrec.storage.hub import pinned
+from anyrec.storage.filesystems import StorageOptions, pinned
 from anyrec.storage.paths import Location
 from anyrec.storage.user_code import is_built_in
 

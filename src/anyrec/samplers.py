@@ -12,17 +12,15 @@ import numpy as np
 import xxhash
 
 from anyrec.codecs.images import describe
-from anyrec.dataset import Dataset
+from anyrec.dataset import Dataset, concat
 from anyrec.errors import DataError, UsageError
 from anyrec.imaging.values import as_pixels
-from anyrec.joining import concat
 from anyrec.keys import offsets_of
 from anyrec.loading.schedule import MAX_TRIES, STAND_INS, Sampler
 from anyrec.ops import AspectCrop
 from anyrec.order import below, hashed, permuted, shares, uniform
 from anyrec.schema import Absent, Array, Picture
-from anyrec.sources.base import Source, fingerprint
-from anyrec.sources.scan import each_or_error, in_slices, windows
+from anyrec.sources.base import Source, each_or_error, fingerprint, in_slices, windows
 from anyrec.storage.cache import CacheEntry
 from anyrec.subsets import codes_of
 from anyrec.threads import SERIAL, Pool

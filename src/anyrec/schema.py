@@ -14,7 +14,7 @@ from anyrec.roles import Role
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
-Path: TypeAlias = tuple[str, ...]  # the names that lead to a member of nested dicts
+MemberPath: TypeAlias = tuple[str, ...]  # the names that lead to a member of nested dicts
 Key: TypeAlias = int | str | bytes
 Kind: TypeAlias = Literal["picture", "array", "number", "text", "bytes", "object"]
 Column: TypeAlias = Array | list[Any]
@@ -52,8 +52,8 @@ class Picture:
         style: How it becomes an array. `open` sets this from its options.
 
     Example:
-        >>> from pathlib import Path
-        >>> image = anyrec.Picture(Path("pictures/cat/0.jpg").read_bytes())
+        >>> from pathlib import MemberPath
+        >>> image = anyrec.Picture(MemberPath("pictures/cat/0.jpg").read_bytes())
         >>> with anyrec.Writer("one.rec") as writer:
         ...     writer.write({"image": image})
         >>> anyrec.open("one.rec")[0]["image"].shape
@@ -68,13 +68,13 @@ class Picture:
 class PictureList(list[Any]):
     """A list as it is stored, with images inside that are not decoded yet. Each is a dict with its `bytes`."""
 
-    styles: Mapping[Path, DecodeOptions]  # where the images are, and how they are decoded
+    styles: Mapping[MemberPath, DecodeOptions]  # where the images are, and how they are decoded
 
 
 class PictureDict(dict[str, Any]):
     """The same for a dict."""
 
-    styles: Mapping[Path, DecodeOptions]
+    styles: Mapping[MemberPath, DecodeOptions]
 
 
 UNDECODED = frozenset({Picture, PictureList, PictureDict})

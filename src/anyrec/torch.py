@@ -13,9 +13,8 @@ from anyrec.dataset import Dataset
 from anyrec.errors import UsageError
 from anyrec.imaging.values import AsPixels, affine
 from anyrec.loading import loader, ranks, schedule
-from anyrec.loading.batches import BuiltBatch
+from anyrec.loading.batches import BuiltBatch, each
 from anyrec.loading.groups import Ops
-from anyrec.loading.tuples import each
 from anyrec.loading.windows import DEFAULT_WINDOW_BYTES
 from anyrec.ops import Normalize
 from anyrec.schema import Array

@@ -9,17 +9,16 @@ from pathlib import Path
 from typing import Any, NoReturn, Self, cast
 
 from anyrec.errors import DataError, Error, StorageError, UsageError, with_location, wrap_os_errors
+from anyrec.formats.base import WritableFormat
 from anyrec.formats.registry import formats, naming, sink_for
-from anyrec.formats.writable import WritableFormat
-from anyrec.metadata.manifest import Manifest
+from anyrec.metadata import Manifest
 from anyrec.opening import given_roles, open_source
 from anyrec.roles import Role
 from anyrec.schema import Key, Options
 from anyrec.sources.base import Source
 from anyrec.storage.paths import Location
 from anyrec.storage.urls import local_path
-from anyrec.writing.appending import appendable_manifest, check_label, joined_info, link_target
-from anyrec.writing.copying import stored_batches
+from anyrec.writing.copying import appendable_manifest, check_label, joined_info, link_target, stored_batches
 from anyrec.writing.draft import DatasetInfo, Draft, KeyedSample
 from anyrec.writing.journal import Journal
 from anyrec.writing.staging import Staging, wrap_write_errors

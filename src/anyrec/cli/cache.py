@@ -8,8 +8,8 @@ from typer import Argument, Context, Option, Typer
 import anyrec
 from anyrec.cli import output
 from anyrec.cli.options import Dialect, Json, Reading, Sources, with_groups
+from anyrec.jobs.arguments import absolute
 from anyrec.storage.cache_folder import cache_folder, entries, remove_entries
-from anyrec.tools.arguments import absolute
 
 Folder = Annotated[Path | None, Option(help="The cache folder; by default $ANYREC_CACHE, or the user's own.")]
 

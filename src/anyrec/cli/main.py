@@ -1,17 +1,100 @@
-"""Runs the command line. Commands import their tools when they run, so that each starts quickly."""
+"""Runs the command line, and prints its errors. Commands import their tools late, so that each starts quickly."""
 
 import logging
+import shlex
 import sys
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import anyrec
-from anyrec.cli import audit, bench, cache, output, reading, view, writing
+from anyrec.advice import spelled
+from anyrec.cli import cache, output, reading, writing
 from anyrec.cli.options import with_groups
-from anyrec.cli.refusals import message_of
-from anyrec.cli.secrets import DiscreetGroup, without_secrets
+from anyrec.display.text import escaped
 from anyrec.errors import Error, UsageError, wrap_os_errors
+from anyrec.jobs.arguments import absolute
+from anyrec.layouts.decide import Choice, ChoiceError
+from anyrec.redaction import secrets_in, url_name, without
+
+
+def without_secrets(message: str) -> str:
+    """Return the message without the credentials in the command line's URLs and storage options."""
+    secrets: list[str] = []
+    is_storage_option = False
+    for word in sys.argv[1:]:
+        if word.startswith("--"):
+            is_storage_option = word.startswith("--storage")
+            word = word.partition("=")[2]
+        if is_storage_option and "://" not in word.partition("=")[0]:
+            secrets.append(word.partition("=")[2])
+        if "://" in word:
+            message = message.replace(word, url_name(word))
+            secrets += secrets_in(word)
+    escaped = [repr(secret)[1:-1] for secret in secrets]
+    return without(message, secrets + escaped)
+
+
+class DiscreetGroup(TyperGroup):
+    """Applies `without_secrets` to Typer's usage errors."""
+
+    def make_context(self, *arguments: Any, **options: Any) -> Any:
+        with _discreetly():
+            return super().make_context(*arguments, **options)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _discreetly():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _discreetly() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Typer's versions take their error types from different modules
+        message = vars(error).get("message")
+        if isinstance(message, str):
+            vars(error)["message"] = without_secrets(message)
+        raise
+
+
+def message_of(error: Error) -> str:
+    """Return an error's text, in which only the advice breaks lines."""
+    if not isinstance(error, ChoiceError) or not error.calls:
+        return escaped(str(error))
+    error.problem = escaped(error.problem)
+    return str(spelled(error, lambda choice: _command(choice, error.sources)))
+
+
+def _command(choice: Choice, sources: list[str]) -> str:
+    """Return the command that was run, with the choice in place of its own sources and flags."""
+    flags = {"--" + name.replace("_", "-"): value for name, value in choice.items() if name != "source"}
+    given = set(map(absolute, sources)) if "source" in choice else set()
+    chosen = list(_values(choice.get("source", ())))
+    words = []
+    rest = iter(sys.argv[1:])
+    for word in rest:
+        if word in flags:
+            next(rest, None)
+        elif absolute(word) in given:
+            words += chosen
+            chosen = []
+        elif word.partition("=")[0] not in flags:
+            words.append(url_name(word))
+    words += [word for flag, value in flags.items() for one in _values(value) for word in (flag, one)]
+    return shlex.join(["anyrec", *words])
+
+
+def _values(value: object) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        return (f"{name}={item}" for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return map(str, value)
+    return iter([str(value)])
+
 
 app = typer.Typer(
     cls=DiscreetGroup,
@@ -29,9 +112,9 @@ COMMANDS = (
     writing.extract,
     reading.verify,
     writing.repair,
-    bench.bench,
-    view.view,
-    audit.audit,
+    reading.bench,
+    reading.view,
+    reading.audit,
 )
 for command in COMMANDS:
     app.command()(with_groups(command))

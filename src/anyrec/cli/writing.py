@@ -23,10 +23,9 @@ from anyrec.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from anyrec.formats.base import IndexReport
-    from anyrec.formats.salvage import RepairReport
+    from anyrec.formats.base import IndexReport, RepairReport
+    from anyrec.jobs.job import WriteReport
     from anyrec.tools.extract import ExtractReport
-    from anyrec.tools.output.job import WriteReport
 
 Destination = Annotated[
     str, Argument(metavar="DEST", help="Ends in .lmdb, .rec, .h5, .mat, .tar or .parquet; may be a URL.")

@@ -11,7 +11,7 @@ import numpy as np
 
 from anyrec.codecs import npy, protobuf, values
 from anyrec.codecs.image_files import file_type
-from anyrec.codecs.wrappers import WRAPPERS, Wrapper
+from anyrec.codecs.values import WRAPPERS, Wrapper
 from anyrec.errors import DataError, RefusedError, wrap_parse_errors
 from anyrec.schema import Picture
 

@@ -17,8 +17,7 @@ import numpy as np
 
 from anyrec.codecs import quick_unpickle
 from anyrec.codecs.limits import Budget, check_depth
-from anyrec.codecs.stand_ins import Dtype, Graph, StandIns
-from anyrec.codecs.tensors import ElementType, Storage
+from anyrec.codecs.stand_ins import Dtype, ElementType, Graph, StandIns, Storage
 from anyrec.errors import DataError, RefusedError, wrap_parse_errors
 
 _OPERATIONS: dict[int, Callable[[Any], None]] = pickle._Unpickler.dispatch

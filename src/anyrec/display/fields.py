@@ -10,12 +10,9 @@ import numpy as np
 from PIL import Image
 
 from anyrec.display import drawing
-from anyrec.display.boxes import Box, boxes_of
-from anyrec.display.colours import as_css
-from anyrec.display.labels import class_name, named_schema, single_label
-from anyrec.display.masks import Mask, centres, overlay
+from anyrec.display.labels import Box, Mask, as_css, boxes_of, centres, class_name, named_schema, overlay, single_label
 from anyrec.display.text import shown, summary
-from anyrec.schema import Array, Field, Path, kind_of
+from anyrec.schema import Array, Field, MemberPath, kind_of
 from anyrec.sources.base import Source
 
 Card = dict[str, Any]
@@ -166,7 +163,7 @@ class _TreeBuilder:
         self._classes = {"": field.classes, **(field.member_classes or {})}
         self._nodes_left = MAX_NODES
 
-    def children(self, value: Any, path: Path) -> list[Card]:
+    def children(self, value: Any, path: MemberPath) -> list[Card]:
         """Return the nodes of a value's first items, and one that counts the rest."""
         if isinstance(value, np.ndarray):
             value = np.ravel(value)
@@ -180,7 +177,7 @@ class _TreeBuilder:
             nodes.append({"name": "…", "text": f"{left_out:,} more"})
         return nodes
 
-    def _node(self, name: Any, value: Any, path: Path) -> Card:
+    def _node(self, name: Any, value: Any, path: MemberPath) -> Card:
         self._nodes_left -= 1
         if isinstance(name, str):
             path = (*path, name)

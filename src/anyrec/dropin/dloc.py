@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from anyrec.formats.shared.dloc import SPELLINGS
+from anyrec.formats.dloc import SPELLINGS
 from anyrec.opening import open as open_dataset
 from anyrec.storage.paths import Location
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from anyrec.codecs import images
-from anyrec.codecs.pixel_copies import owned
+from anyrec.codecs.images import owned
 from anyrec.schema import Array, DecodeOptions, Picture
 
 __all__ = ["NDArray", "imdecode"]

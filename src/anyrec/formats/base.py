@@ -1,22 +1,94 @@
-"""The contract that each file format fulfils."""
+"""The contracts of file formats: reading, repairing and writing."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
-from anyrec.errors import FormatError, UsageError
-from anyrec.formats.container import Container
-from anyrec.formats.dialect import Dialect
-from anyrec.formats.salvage import RepairRequest, Salvage, SalvagedContainer
+from anyrec.errors import DataError, FormatError, UsageError
+from anyrec.formats.dialect import Container, Dialect, named
+from anyrec.metadata import SIDECAR_SUFFIX, Manifest, Metadata, Row
 from anyrec.schema import Options
+from anyrec.sources.base import Source
+from anyrec.sources.options import Declared
+from anyrec.sources.verified import VerifiedSource
 from anyrec.storage.file import File
 from anyrec.storage.naming import Naming
+from anyrec.writing.sink import Sink
+
+# Gives the stored value of a row's field by its number, and the sample's number in an index if there is one.
+FieldReader = Callable[[Row, int], tuple[bytes, int | None]]
 
 START_BYTES = 128
 
 Opened = TypeVar("Opened", bound=Container)
+
+
+@dataclass
+class RepairReport:
+    """What `repair` saved, and what is lost.
+
+    Attributes:
+        dataset: The path of the repaired copy.
+        saved: How many records or samples it holds.
+        unit: "records" or "samples".
+        lost: A description of each thing that could not be saved.
+        notes: What else to know about the copy.
+
+    Example:
+        >>> report = anyrec.repair("test.rec", "saved.rec")
+        >>> report.saved, report.lost
+        (12, [])
+    """
+
+    dataset: str
+    saved: int = 0
+    unit: str = "records"
+    lost: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class RepairRequest(NamedTuple):
+    """One repair. The format adds what it finds lost to the report."""
+
+    target: Path
+    options: Options
+    keep_doubtful: bool
+    report: RepairReport
+
+
+class SalvagedRecords(NamedTuple):
+    """Records that the format copies unchanged."""
+
+    sidecars: Sequence[str]  # the names of the files that it writes beside the copy
+    write: Callable[[Path], None]
+
+
+class SalvagedSamples(NamedTuple):
+    """The samples of a file that anyrec wrote, each of which its metadata can verify."""
+
+    metadata: Metadata
+    read_field: FieldReader
+
+
+class SalvagedContainer(NamedTuple):
+    """A file of which each sample that can be read is saved."""
+
+    container: Container
+
+
+Salvage = SalvagedRecords | SalvagedSamples | SalvagedContainer
+
+
+def surviving_metadata(file: File, report: RepairReport) -> Metadata | None:
+    """Return the metadata in the file's sidecar, and note it in the report if that is damaged."""
+    try:
+        return Metadata.beside(file)
+    except DataError:
+        report.notes.append(f"{file.basename}{SIDECAR_SUFFIX} is damaged, so the keys and fields that it held are lost")
+        return None
 
 
 @dataclass
@@ -140,3 +212,45 @@ class Format(ABC, Generic[Opened]):
             keys: Whether to count the records or to take their ids, or None to let the format choose.
         """
         raise FormatError(f"{file.name} is {self.name}, which has no index")
+
+
+class WritableFormat(Format[Opened]):
+    """A format that anyrec writes, with metadata by which it checks each value that it reads back.
+
+    Attributes:
+        write_suffixes: The suffixes by which a destination asks for this format.
+    """
+
+    write_suffixes: tuple[str, ...]
+
+    @abstractmethod
+    def sinks(self) -> Sequence[type[Sink]]:
+        """Return a sink for each dialect that can be written."""
+
+    @abstractmethod
+    def read_metadata(self, container: Opened) -> Metadata | None:
+        """Return anyrec's metadata, or None for a file that another tool wrote."""
+
+    @abstractmethod
+    def inline_fields(self, container: Opened, metadata: Metadata, options: Options) -> Source | None:
+        """Open the fields that the format itself stores, unchecked. The metadata has the others."""
+
+    def open_written(self, container: Opened, metadata: Metadata, options: Options) -> tuple[str, Source]:
+        """Return the dialect's name and the checked samples of a file that anyrec wrote."""
+        from anyrec.formats.dloc import DLoc, ForTraining
+
+        manifest = metadata.manifest
+        if manifest.is_native:
+            inline = self.inline_fields(container, metadata, options)
+        else:
+            inline = named(manifest.dialect, container, self.dialects()).open(container, options)
+        source = VerifiedSource(inline, metadata, container.file.name, checksums=options.checksums)
+        if ForTraining.suits(source) and not options.as_stored:
+            return DLoc.name, ForTraining(source)
+        if manifest.features:
+            return manifest.dialect, Declared(source, options)
+        return manifest.dialect, source
+
+    def index_keys(self, file: File, manifest: Manifest) -> Iterator[int | None]:
+        """Yield each sample's number in the file's index, which a copy keeps, or None where it has none."""
+        return repeat(None)

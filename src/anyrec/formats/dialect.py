@@ -1,18 +1,97 @@
-"""What a dialect is, how dialects are found, and how one is chosen for a file."""
+"""What an opened file and a dialect are, and how a dialect is chosen for a file."""
 
 import enum
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from anyrec.errors import DataError, FormatError, UsageError
-from anyrec.formats.container import Container
-from anyrec.formats.plugins import is_name_free, load_plugins
 from anyrec.schema import Options
 from anyrec.sources.base import Source
+from anyrec.storage.file import File, FileView
+
+log = logging.getLogger("anyrec")
 
 ENTRY_POINTS = "anyrec.dialects"
 Value = TypeVar("Value")
+
+
+class Container(FileView):
+    """An opened file, which knows where its bytes are but not what they mean.
+
+    `Format.open` returns one, and the format's dialects read it. For a sequence of records, derive from `Records`.
+
+    Args:
+        file: The data file.
+
+    Attributes:
+        format: The name of its format, which a subclass sets.
+        file: The data file.
+
+    Example:
+        >>> class Text(anyrec.Container):
+        ...     format = "text"
+        ...     def lines(self):
+        ...         return self.file.read().decode().splitlines()
+    """
+
+    format: str
+    file: File
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+
+    @property
+    def files(self) -> list[File]:
+        """The data file, and then the sidecars that the format reads with it."""
+        return [self.file]
+
+    def _address(self) -> object:
+        return self.files
+
+
+class Plugin(NamedTuple):
+    """A format or a dialect of another package."""
+
+    name: str  # of its entry point
+    origin: str  # such as "my_package:Captions"
+    instance: Any
+
+
+@cache
+def load_plugins(group: str, *attributes: str) -> list[Plugin]:
+    """Return the entry points of a group that load and have these attributes, and warn of the others."""
+    from importlib.metadata import entry_points
+
+    found = []
+    for entry in entry_points(group=group):
+        try:
+            instance = entry.load()
+            if isinstance(instance, type):
+                instance = instance()
+            for attribute in attributes:
+                getattr(instance, attribute)
+        except Exception as error:  # one broken package must not keep every file from opening
+            log.warning("%s of %s cannot be loaded from %s: %r", entry.name, group, entry.value, error)
+        else:
+            found.append(Plugin(entry.name, entry.value, instance))
+    return found
+
+
+def is_name_free(plugin: Plugin, known: Mapping[str, object]) -> bool:
+    """Tell whether the plugin would replace nothing, and warn if it would."""
+    for name in (plugin.name, plugin.instance.name):
+        if name in known:
+            _warn_once(plugin.origin, name)
+            return False
+    return True
+
+
+@cache
+def _warn_once(origin: str, name: str) -> None:
+    log.warning("the plugin %s is ignored, as the name %r is taken; give it another", origin, name)
 
 
 class Strength(enum.IntEnum):

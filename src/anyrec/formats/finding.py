@@ -1,33 +1,45 @@
-"""Finds the data files that paths, folders, globs and URLs mean. `storage` lists them, and `layouts` chooses."""
+"""Finds the data files that paths, folders, globs and URLs mean, and what their paths say of their samples."""
 
+import glob
 import os
 import posixpath
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import numpy as np
+
 from anyrec.errors import FormatError, NotFoundError, StorageError
+from anyrec.keys import as_bytes, byte_keys
 from anyrec.layouts import files
 from anyrec.layouts.decide import AmbiguousError, Choice
-from anyrec.layouts.files import Shelf
-from anyrec.layouts.names import ALL_SPLITS, is_image, is_litter, is_plain_file
-from anyrec.layouts.shard_names import gap_in
+from anyrec.layouts.doubts import against_classes
+from anyrec.layouts.files import Shelf, gap_in
+from anyrec.layouts.names import ALL_SPLITS, is_image, is_litter, is_only_a_split, is_plain_file
+from anyrec.layouts.splits import numbered_alike
 from anyrec.layouts.stems import top_folder
 from anyrec.redaction import url_name
-from anyrec.schema import Options
-from anyrec.storage.braces import expanded
+from anyrec.schema import Array, Column, Key, Options
+from anyrec.sources.base import Source, View
+from anyrec.sources.views import WithColumns
 from anyrec.storage.file import File
-from anyrec.storage.image_folder import is_plain_tree, mark_as_mixed
 from anyrec.storage.naming import Naming
-from anyrec.storage.paths import Location, lister_for, natural_order
+from anyrec.storage.paths import Location, is_plain_tree, lister_for, mark_as_mixed, natural_order
+from anyrec.storage.urls import expanded
+from anyrec.threads import Pool
 
 MAX_BESIDE = 20
 MAX_CARD_BYTES = 1 << 20
 
 _BACKUP_SUFFIX = re.compile(r"(\.[^./]*|~)$")
 _CARD = re.compile(rb"\s*---\r?\n(.*?)\n---", re.DOTALL)
+
+_PARTITION = re.compile(r"(?<=/)(\w+)=([^/]*)(?=/)")
+_WHOLE_NUMBER = re.compile(r"-?\d{1,18}")
+_FRACTION = re.compile(r"-?\d{1,15}(\.\d+)?")
 
 
 class Found(NamedTuple):
@@ -226,3 +238,70 @@ def in_split(found: Sequence[Found], split: str | None, naming: Naming) -> tuple
     training = [by_name[name].location for name in splits.get("train", ()) if name not in chosen]
     kept = [own._replace(files=[file for file in own.files if file not in dropped]) for own in found]
     return [own._replace(is_split=True, training=own.training or training) for own in kept if own.files], True
+
+
+def with_paths(whole: Source, options: Options) -> Source:
+    """Key samples that are whole files by their paths, and label them where the folders plainly are classes."""
+    names = [origin.name for origin in whole.info.origins]
+    top = top_folder(names)
+    paths = [name.removeprefix(top) for name in names]
+    if options.fields or "label" in whole.schema or not all("/" in path for path in paths):
+        return _Keyed(whole, paths, whole.info.classes)
+    if against_classes(paths, ()):
+        return _Keyed(whole, paths, None)
+    folders = [path.partition("/")[0] for path in paths]
+    classes = numbered_alike(sorted(set(folders)), _classes_beside(top[:-1]))
+    numbers = {name: number for number, name in enumerate(classes)}
+    return _Keyed(WithColumns(whole, {"label": [numbers[name] for name in folders]}), paths, classes)
+
+
+def _classes_beside(folder: str) -> dict[str, list[str]]:
+    """Return the folders in each split of the root that this split lies in."""
+    root, name = os.path.split(folder)
+    by_split: dict[str, list[str]] = {}
+    for path in sorted(glob.glob("*/*/", root_dir=root) if is_only_a_split(name) else ()):
+        split, own, _ = path.split("/")
+        if is_only_a_split(split) and not is_litter(own):
+            by_split.setdefault(split, []).append(own)
+    return {split: sorted(own) for split, own in by_split.items()}
+
+
+class _Keyed(View):
+    def __init__(self, inner: Source, paths: Sequence[str], classes: list[str] | None) -> None:
+        super().__init__(inner)
+        self._paths = paths
+        self._keys = byte_keys(list(map(as_bytes, paths)))
+        self.info = replace(inner.info, keyed=True, find_classes=lambda: classes)
+
+    def key(self, position: int) -> Key:
+        return self._paths[position]
+
+    def find(self, key: Key) -> list[int]:
+        return self._keys.find(key)
+
+    def column(self, field: str, pool: Pool) -> Column:
+        return self.inner.column(field, pool)
+
+
+def with_numbered_partitions(parts: Sequence[Source]) -> Sequence[Source]:
+    """Give a field that folders such as `label=3` name as numbers, if it is one in all files."""
+    texts = [_partitions_of(part) for part in parts]
+    for name in texts[0]:
+        values = [own.get(name, "") for own in texts]
+        numbers: Array
+        if all(map(_WHOLE_NUMBER.fullmatch, values)):
+            numbers = np.array(list(map(int, values)), np.int64)
+        elif all(map(_FRACTION.fullmatch, values)):
+            numbers = np.array(list(map(float, values)))
+        else:
+            continue
+        pairs = zip(parts, numbers, strict=True)
+        parts = [WithColumns(part, {name: np.broadcast_to(number, len(part))}) for part, number in pairs]
+    return parts
+
+
+def _partitions_of(part: Source) -> dict[str, str]:
+    named = dict(_PARTITION.findall(part.info.data_name))
+    if not named or part.info.origins[0].dialect != "columns":
+        return {}
+    return {name: text for name, text in named.items() if name in part.schema and part.schema[name].kind == "text"}

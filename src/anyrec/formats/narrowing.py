@@ -13,7 +13,7 @@ from anyrec.threads import Pool
 def narrowed(source: Source, options: Options) -> Source:
     """Return the samples that the options choose among those of all files."""
     if options.table and not source.info.hints.follows_table:
-        from anyrec.formats.shared.tables import by_keys
+        from anyrec.formats.trees.tables import by_keys
 
         source = by_keys(source, options)
     if options.split in (None, ALL_SPLITS) or source.info.split:

@@ -7,10 +7,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyrec.errors import DataError, with_location
+from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.records import PROBES, Records
 from anyrec.keys import Lookup
 from anyrec.lazy import cached_property
-from anyrec.schema import Absent, Array, Column, Columns, DecodeOptions, Field, Key, columns_of, evenly_spaced, field_of
+from anyrec.schema import (
+    Absent,
+    Array,
+    Column,
+    Columns,
+    DecodeOptions,
+    Field,
+    Key,
+    Options,
+    columns_of,
+    evenly_spaced,
+    field_of,
+)
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.storage.file import File
@@ -187,3 +200,15 @@ class PartsSource(RecordsBase):
         """Return the column of a field that some of these samples have no record for."""
         where = self.location(positions[rows.argmin()])
         raise DataError(f"{where}: the record of its {name} is missing; run `anyrec verify`")
+
+
+class Raw(Dialect):
+    """Gives each record's bytes as the field `data`."""
+
+    name = "raw"
+
+    def detect(self, container: Records) -> Evidence:
+        return Evidence(Strength.FALLBACK, "no convention was recognised")
+
+    def open(self, container: Records, options: Options) -> Source:
+        return PartsSource(container, {"data": Part(Field("bytes"), None, bytes)})

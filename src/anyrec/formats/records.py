@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anyrec.errors import DataError
-from anyrec.formats.container import Container
+from anyrec.formats.dialect import Container
 from anyrec.keys import Keys, NumberKeys, as_bytes, byte_keys
 from anyrec.lazy import cached_property
 from anyrec.schema import Array, Key, evenly_spaced

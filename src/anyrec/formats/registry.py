@@ -4,14 +4,11 @@ import shlex
 from functools import cache
 from typing import Any
 
-from anyrec.errors import DataError, FormatError, UsageError, wrap_os_errors
-from anyrec.formats.base import START_BYTES, Format
-from anyrec.formats.container import Container
+from anyrec.errors import DataError, FormatError, NotFoundError, UsageError, wrap_os_errors
+from anyrec.formats.base import START_BYTES, Format, WritableFormat
+from anyrec.formats.dialect import Container, is_name_free, load_plugins
 from anyrec.formats.finding import Finder, Found
-from anyrec.formats.plugins import is_name_free, load_plugins
-from anyrec.formats.writable import WritableFormat
-from anyrec.metadata.manifest import NATIVE_DIALECT
-from anyrec.metadata.table import SIDECAR_SUFFIX, Metadata
+from anyrec.metadata import NATIVE_DIALECT, SIDECAR_SUFFIX, Manifest, Metadata
 from anyrec.schema import Options
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions
@@ -44,7 +41,7 @@ def _built_in() -> list[Format[Any]]:
     from anyrec.formats.lmdb.format import LmdbFormat
     from anyrec.formats.mat5.format import Mat5Format
     from anyrec.formats.parquet.format import ParquetFormat
-    from anyrec.formats.pickle.format import PickleFormat
+    from anyrec.formats.pickle import PickleFormat
     from anyrec.formats.recordio.format import RecordIOFormat
     from anyrec.formats.tar.format import TarFormat
     from anyrec.formats.tfrecord.format import TfRecordFormat
@@ -163,3 +160,25 @@ def sink_for(name: str, dialect: str | None) -> type[Sink]:
     if dialect is not None and dialect not in by_dialect:
         raise UsageError(f"{suffix} is written in the dialects {list(by_dialect)}, not {dialect!r}")
     return by_dialect[dialect or NATIVE_DIALECT]
+
+
+def is_named_as_written(name: str) -> bool:
+    """Tell whether the name has a suffix of the formats that anyrec writes."""
+    return name.lower().endswith(tuple(writable_formats()))
+
+
+def read_manifest(location: str) -> Manifest | None:
+    """Return a dataset's manifest, or its first shard's. It is None for what another tool wrote."""
+    first = data_files(location).files[0]
+    metadata = read_metadata(container_of(first))
+    if metadata is None:
+        return None
+    return metadata.manifest
+
+
+def manifest_at(location: str) -> Manifest | None:
+    """Return the manifest, or None where there is no valid dataset of anyrec's."""
+    try:
+        return read_manifest(location)
+    except (DataError, NotFoundError, UsageError):
+        return None

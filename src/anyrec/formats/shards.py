@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 from anyrec.errors import DataError, DeniedError, NotFoundError, wrap_parse_errors
 from anyrec.formats.registry import one_file
-from anyrec.layouts.labels import class_order
+from anyrec.layouts.files import shape_of
 from anyrec.layouts.patterns import Pattern
-from anyrec.layouts.shard_names import shape_of
+from anyrec.layouts.splits import class_order
 from anyrec.lazy import cached_property
-from anyrec.metadata.manifest import Manifest
-from anyrec.metadata.table import SIDECAR_SUFFIX
+from anyrec.metadata import SIDECAR_SUFFIX, Manifest
 from anyrec.sources.options import WithOptions
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 
 from anyrec.errors import DataError, FormatError, MissingKeyError, OutOfRangeError, wrap_parse_errors
-from anyrec.formats.container import Container
+from anyrec.formats.dialect import Container
 from anyrec.schema import Array, Shape, Tile
 from anyrec.storage.file import File, FileView
 from anyrec.threads import Pool

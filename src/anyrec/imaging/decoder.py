@@ -6,20 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from anyrec.codecs.images import pixels_of
-from anyrec.codecs.pixel_copies import owned
+from anyrec.codecs.images import owned, pixels_of
 from anyrec.errors import DataError, UsageError, with_location
 from anyrec.imaging.canvas import Canvas
 from anyrec.imaging.jpeg import decode_alike, plain_jpeg
-from anyrec.imaging.moving import Instances
-from anyrec.imaging.seeded import SeededOp
+from anyrec.imaging.moving import Instances, SeededOp
 from anyrec.imaging.shapes import pixel_role, size_of, taken_as
-from anyrec.imaging.slots import Slots
-from anyrec.imaging.user_calls import call_seeded, seed_globals
+from anyrec.imaging.stacking import Slots
+from anyrec.imaging.user_functions import call_seeded, seed_globals
 from anyrec.imaging.values import AsPixels, Normalized, as_pillow, as_pixels, without_pillow
 from anyrec.ops import Apply, Normalize, Op
 from anyrec.roles import Role
-from anyrec.schema import UNDECODED, Absent, Column, DecodeOptions, Field, Path, Picture
+from anyrec.schema import UNDECODED, Absent, Column, DecodeOptions, Field, MemberPath, Picture
 from anyrec.threads import SERIAL, Pool
 
 SMALL_PIXELS = 1 << 14
@@ -219,7 +217,7 @@ def decoded_apart(values: Column, location: Callable[[int], str], pool: Pool) ->
     return [value for part in parts for value in part]
 
 
-def _decoded_inside(value: Any, styles: Mapping[Path, DecodeOptions], path: Path = ()) -> Any:
+def _decoded_inside(value: Any, styles: Mapping[MemberPath, DecodeOptions], path: MemberPath = ()) -> Any:
     """Return lists and dicts with the images at these paths decoded."""
     if isinstance(value, list):
         return [_decoded_inside(item, styles, path) for item in value]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from anyrec.codecs.pixel_copies import owned
+from anyrec.codecs.images import owned
 from anyrec.errors import UsageError
 from anyrec.imaging import moving
 from anyrec.imaging.moving import Mover, Sample

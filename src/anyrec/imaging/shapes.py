@@ -1,4 +1,4 @@
-"""Tells by shape and type what a value without a role could be to an image."""
+"""Tells by shape and type what a value without a role could be: an image, or geometry."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -7,17 +7,33 @@ from typing import Any
 
 import numpy as np
 
-from anyrec.codecs.images import describe
-from anyrec.codecs.pixel_copies import MAX_CHANNELS
+from anyrec.codecs.images import MAX_CHANNELS, describe
 from anyrec.errors import DataError, UsageError
-from anyrec.imaging.as_image import SMALLEST_SIDE
 from anyrec.layouts.names import TARGET_FIELDS
 from anyrec.roles import Role
-from anyrec.schema import Array, Picture
+from anyrec.schema import Array, Field, Picture
+
+SMALLEST_SIDE = 8
 
 Size = tuple[int, ...]  # height and width
 
 WIDEST_ROW = 8  # of points or boxes: the four corners of a turned one
+
+
+def as_image(value: Any, field: Field | None) -> Array | None:
+    """Return the value as [H, W, C], or None for a mask and for anything else."""
+    if not isinstance(value, np.ndarray) or value.ndim not in (2, 3) or not value.size:
+        return None
+    if field and field.role in ("mask", "instances"):
+        return None
+    pixels = np.atleast_3d(value)
+    if field and field.kind == "picture":
+        return pixels
+    if pixels.shape[2] > MAX_CHANNELS and len(pixels) in (1, 3):
+        pixels = np.moveaxis(pixels, 0, 2)
+    if value.dtype != np.uint8 or pixels.shape[2] > MAX_CHANNELS or min(pixels.shape[:2]) < SMALLEST_SIDE:
+        return None
+    return pixels
 
 
 def array_of(value: Any) -> Array:

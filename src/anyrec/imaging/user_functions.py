@@ -1,22 +1,86 @@
-"""Wraps a user's function, so that its own generators are seeded for each sample and its results stay as they are."""
+"""Calls a user's function so that its results repeat, and are not overwritten by its next call."""
 
 import copy
+import dataclasses
 import os
+import random
+import sys
 import threading
+from array import array
+from collections import UserDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from itertools import count
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyrec.imaging.detaching import detached, memory_of
-from anyrec.imaging.generators import global_generators, reseed, restorers
-from anyrec.imaging.reachable import generators_of
+from anyrec.imaging.generators import generators_of, global_generators, reseed, restorers
+from anyrec.lazy import is_instance
 from anyrec.order import hashed
 
+_FIXED = {str, bytes, int, float, bool, type(None)}
+
 WATCHED_CALLS = 4  # these run one at a time, to show whether the function reuses memory
+
+_TORCH_STREAM = 0x9E3779B9
+
+
+def detached(value: Any, copies: dict[int, tuple[Any, Any]]) -> Any:
+    """Return a copy of the value's containers and buffers. `copies` collects each original with its copy, by id."""
+    if type(value) in _FIXED:
+        return value
+    if id(value) in copies:
+        return copies[id(value)][1]
+    if isinstance(value, tuple):
+        items = [detached(item, copies) for item in value]
+        if type(value) is tuple:
+            return tuple(items)
+        return getattr(value, "_make", lambda _: value)(items)
+    new = _shallow_copy(value)
+    if new is value:
+        return value
+    copies[id(value)] = value, new
+    if isinstance(new, list):
+        if not _FIXED.issuperset(map(type, new)):
+            new[:] = [detached(item, copies) for item in new]
+    elif isinstance(new, dict | UserDict):
+        for name, item in value.items():
+            new[name] = detached(item, copies)
+    elif _is_record(new):
+        for name in (*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())):
+            object.__setattr__(new, name, detached(getattr(value, name, None), copies))
+    return new
+
+
+def _shallow_copy(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.copy("K")
+    if isinstance(value, dict | list | set | bytearray | array | UserDict) or _is_record(value):
+        return copy.copy(value)
+    if is_instance(value, "torch", "Tensor"):
+        return value.clone()
+    if is_instance(value, "PIL.Image", "Image") and not is_instance(value, "PIL.ImageFile", "ImageFile"):
+        return value.copy()  # that of an open file would lack its other frames
+    return value
+
+
+def _is_record(value: Any) -> bool:
+    return isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value))
+
+
+def memory_of(value: Any) -> int:
+    """Return a number that all views of one buffer share, for as long as it lives."""
+    while isinstance(value, np.ndarray | memoryview):
+        owner = getattr(value, "base", getattr(value, "obj", None))
+        if owner is None:
+            break
+        value = owner
+    if is_instance(value, "torch", "Tensor") and not value.is_sparse:
+        return int(value.untyped_storage().data_ptr())
+    return id(value)
 
 
 class Chance(NamedTuple):
@@ -139,3 +203,44 @@ def _values(sample: Any) -> Any:
     if isinstance(sample, list):  # as `collate` gets them
         return [value for item in sample for value in _values(item)]
     return [sample]
+
+
+def seed_globals(draw: float) -> None:
+    """Seed Python's, numpy's and torch's global generators from a number in [0, 1)."""
+    seed = int(draw * 2**32)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch = sys.modules.get("torch")
+    if torch is not None:
+        # The CPU's alone, so that CUDA is not touched. With numpy's seed it would draw numpy's numbers.
+        torch.default_generator.manual_seed(seed ^ _TORCH_STREAM)
+
+
+@contextmanager
+def globals_restored() -> Iterator[None]:
+    """Leave the global generators as they were, for the training that shares this process."""
+    saved = restorers(global_generators())
+    try:
+        yield
+    finally:
+        for restore in saved:
+            restore()
+
+
+def call_seeded(function: Callable[[Any], Any], value: Any, draw: float, location: Callable[[], str]) -> Any:
+    """Call a transform with the generators seeded."""
+    seed_globals(draw)
+    try:
+        with seeded_by(draw, is_alone=True):
+            return function(value)
+    except Exception as error:
+        name_sample(error, location())
+        raise
+
+
+def name_sample(error: Exception, location: str) -> None:
+    """Have an exception say which sample it arose at. It keeps its type."""
+    if len(error.args) == 1 and str(error) == error.args[0]:
+        error.args = (f"{location}: {error}",)
+    else:
+        error.add_note(f"at {location}")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyrec.codecs.pixel_copies import MAX_CHANNELS, owned
+from anyrec.codecs.images import MAX_CHANNELS, owned
 from anyrec.errors import UsageError
 from anyrec.lazy import is_instance
 from anyrec.ops import Normalize

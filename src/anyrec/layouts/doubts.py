@@ -7,11 +7,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from anyrec.keys import as_bytes
 from anyrec.layouts.decide import listed
 from anyrec.layouts.names import TRAINING, is_input_name, is_only_a_split, sounds_like_a_field, split_of, unlike_classes
-from anyrec.layouts.pairing import Pairing, pairing, probed_rows
-from anyrec.layouts.patterns import Pattern, as_literal
+from anyrec.layouts.patterns import SEPARATORS, Pairing, Pattern, as_literal, pairing, probed_rows
 from anyrec.layouts.splits import subfolders
 from anyrec.layouts.stems import stem_of
-from anyrec.layouts.templates import SEPARATORS
 
 MAX_ENDINGS = 8
 FEW_FOLDERS = 4  # are offered one by one

@@ -20,9 +20,18 @@ from anyrec.layouts.names import (
     sounds_like_a_batch,
     sounds_like_a_field,
 )
-from anyrec.layouts.pairing import Pairing, pairing, probed_rows
-from anyrec.layouts.patterns import Pattern, as_literal
-from anyrec.layouts.templates import SEPARATORS, Template, apply_pattern, text_of, texts_of
+from anyrec.layouts.patterns import (
+    SEPARATORS,
+    Pairing,
+    Pattern,
+    Template,
+    apply_pattern,
+    as_literal,
+    pairing,
+    probed_rows,
+    text_of,
+    texts_of,
+)
 from anyrec.schema import Array, Shape, evenly_spaced
 
 PROBES = 8

@@ -9,12 +9,10 @@ from anyrec.errors import DataError, FormatError
 from anyrec.keys import as_bytes
 from anyrec.layouts import doubts
 from anyrec.layouts.decide import AmbiguousError, Choice, Ground, Mixing, Reading, decide
-from anyrec.layouts.labels import class_order, label_in
 from anyrec.layouts.names import ALL_SPLITS, TABLE_SUFFIXES, is_field_name, is_input_name, is_note, sounds_like_a_batch
-from anyrec.layouts.patterns import Pattern, as_literal
-from anyrec.layouts.splits import one_split, subfolders
+from anyrec.layouts.patterns import MAX_FIELDS, Pattern, apply_pattern, as_literal, key_order, names_of
+from anyrec.layouts.splits import class_order, label_in, one_split, subfolders
 from anyrec.layouts.stems import Groups, Mains, Paths, Sample, grouped, mains_of, stem_of, top_folder
-from anyrec.layouts.templates import MAX_FIELDS, apply_pattern, key_order, names_of
 
 IN_EMPTY_FOLDER = " "  # the name that stands for an empty folder's files
 _ONE_FOLDER = re.compile(r"([^{}*]*/)?\{key\}")

@@ -1,32 +1,235 @@
 """Builds the batch for one step of an epoch."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+import dataclasses
+import logging
+import sys
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 
+from anyrec.codecs.images import owned
 from anyrec.errors import DataError, RefusedError, UsageError
-from anyrec.imaging.user_calls import call_seeded, seed_globals
-from anyrec.imaging.user_functions import UserFunction, seeded_by
-from anyrec.loading.collating import TupleFields, batch_of, padded, samples_of
+from anyrec.imaging.decoder import null_picture
+from anyrec.imaging.stacking import stack
+from anyrec.imaging.user_functions import UserFunction, call_seeded, seed_globals, seeded_by
+from anyrec.imaging.values import without_pillow
 from anyrec.loading.groups import Groups
 from anyrec.loading.schedule import BatchPlan, Sampler
-from anyrec.loading.skipping import first_readable
-from anyrec.loading.tuples import TupleBatch
 from anyrec.order import uniform
-from anyrec.schema import Absent, Array, Columns, columns_of
-from anyrec.sources.base import Source
+from anyrec.schema import Absent, Array, Column, Columns, columns_of
+from anyrec.sources.base import Source, as_python_numbers, decode_batch, each_or_error
 from anyrec.sources.columns import picked
-from anyrec.sources.decoding import decode_batch
 from anyrec.sources.mapped import Mapped, before_maps
 from anyrec.threads import SERIAL, Pool
+
+PLAIN = frozenset([int, float, str, bytes])
+
+TupleFields = tuple[str, ...] | None
+
+ALWAYS_SKIPPED = 100  # this many different samples may be bad, whatever their share
+
+log = logging.getLogger("anyrec")
 
 TRANSFORMS = 3  # these keep their random numbers apart from others
 MAPS = 4
 COLLATES = 5
+
+
+@runtime_checkable
+class _Movable(Protocol):
+    to: Callable[..., Any]
+
+
+class TupleBatch(tuple[Any, ...]):
+    """Unpacks as the dataset's tuples do, and has `padding` as an attribute. To torch and jax that is its last leaf."""
+
+    padding: Any
+
+    @classmethod
+    def of(cls, items: Iterable[Any], padding: Any) -> Self:
+        """Make a batch, and introduce the class to the frameworks that are loaded by now."""
+        if "torch.utils._pytree" in sys.modules:
+            _register_with_torch()
+        if "jax.tree_util" in sys.modules:
+            _register_with_jax()
+        batch = cls(items)
+        batch.padding = padding
+        return batch
+
+    def to(self, *arguments: Any, **options: Any) -> Any:
+        """Call `to` on every tensor. Lightning moves a batch so, and would otherwise rebuild it without `padding`."""
+        return each(self, _Movable, lambda value: value.to(*arguments, **options))
+
+
+def each(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    """Change the values of a kind inside containers, which keep their types. torch's pytree lacks most of these."""
+    if isinstance(value, TupleBatch):
+        return value.of(each(tuple(value), kind, change), each(value.padding, kind, change))
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, list | tuple):
+        if PLAIN.issuperset(map(type, value)):  # such as tokens, which are many
+            return value
+        rebuild = getattr(value, "_make", type(value))  # a named tuple's constructor takes its items apart
+        return rebuild([each(item, kind, change) for item in value])
+    if isinstance(value, MutableMapping):
+        mapping = copy.copy(value)
+        for name, item in list(value.items()):
+            mapping[name] = each(item, kind, change)
+        return mapping
+    if isinstance(value, Mapping):
+        return type(value)(each(dict(value), kind, change))  # type: ignore[call-arg]
+    if is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):  # past a frozen class's guard
+            object.__setattr__(record, field.name, each(getattr(value, field.name, None), kind, change))
+        return record
+    return value
+
+
+def _flatten(batch: TupleBatch) -> tuple[list[Any], None]:
+    return [*batch, batch.padding], None
+
+
+def _unflatten(leaves: Iterable[Any]) -> TupleBatch:
+    *items, padding = leaves
+    return TupleBatch.of(items, padding)
+
+
+@cache
+def _register_with_torch() -> None:
+    pytree = sys.modules["torch.utils._pytree"]
+    register = getattr(pytree, "register_pytree_node", None) or pytree._register_pytree_node  # renamed in torch 2.2
+    register(TupleBatch, _flatten, lambda leaves, _: _unflatten(leaves))
+
+
+@cache
+def _register_with_jax() -> None:
+    sys.modules["jax.tree_util"].register_pytree_node(TupleBatch, _flatten, lambda _, leaves: _unflatten(leaves))
+
+
+def samples_of(batch: Columns, count: int, fields: TupleFields) -> list[Any]:
+    """Return the samples as the dataset gives them: as dicts, or as tuples of these fields."""
+    columns = {name: as_python_numbers(column) for name, column in batch.items()}
+    if fields is not None:
+        return [tuple(columns[name][at] for name in fields) for at in range(count)]
+    return [{name: column[at] for name, column in columns.items()} for at in range(count)]
+
+
+def batch_of(samples: Sequence[Any], fields: TupleFields) -> tuple[Columns, TupleFields]:
+    """Stack a transform's results. Return them with their fields' order if they are tuples."""
+    first = samples[0]
+    for sample in samples:
+        if not isinstance(sample, Mapping if isinstance(first, Mapping) else tuple):
+            raise UsageError(f"transform returns only dicts or only tuples, not a {type(sample).__name__}")
+        if isinstance(first, tuple) and len(sample) != len(first):
+            raise UsageError(f"transform returned tuples of {len(first)} and of {len(sample)} items")
+    if isinstance(first, Mapping):
+        fields = None
+    else:
+        if fields is None or len(fields) != len(first):
+            fields = tuple(map(str, range(len(first))))
+        samples = [dict(zip(fields, sample, strict=True)) for sample in samples]
+    return {name: stack(list(map(_plain, column))) for name, column in columns_of(samples).items()}, fields
+
+
+def _plain(value: Any) -> Any:
+    converted = without_pillow(value)
+    return value if converted is value else owned(converted)
+
+
+def padded(batch: Columns, fills: Mapping[str, Any]) -> Columns:
+    """Return the batch with these fields filled up along their first axis, and with their lengths."""
+    batch = dict(batch)
+    for name, fill in fills.items():
+        if name not in batch:
+            raise UsageError(f"pad names {name!r}, but the batch has the fields {list(batch)}")
+        if f"{name}_length" in batch:
+            raise UsageError(f"pad adds a field '{name}_length', which the dataset has already")
+        batch[name], batch[f"{name}_length"] = _padded_column(name, batch[name], fill)
+    return batch
+
+
+def _padded_column(name: str, column: Column, fill: Any) -> tuple[Column, Column]:
+    if np.ndim(fill) or np.asarray(fill).dtype.kind not in "biufc":
+        raise UsageError(f"pad takes a number for {name!r}, not {fill!r}")
+    empty = np.empty(0, np.asarray(fill).dtype)
+    arrays = [empty if _is_nothing(value) else np.asarray(value) for value in column]
+    shaped = [array for array in arrays if array.shape != (0,)] or arrays  # an empty list tells neither type nor shape
+    if len({array.shape[1:] for array in shaped}) > 1 or not all(a.ndim and a.dtype.kind in "biufc" for a in shaped):
+        found = sorted({f"{array.dtype} {list(array.shape)}" for array in shaped})[:3]
+        raise UsageError(f"pad needs numbers that differ only in their first axis, but {name!r} has {found}")
+    dtype = np.result_type(*{array.dtype for array in shaped})
+    with np.errstate(invalid="ignore"):
+        if dtype.kind in "biu" and np.asarray(fill).astype(dtype) != fill:
+            raise UsageError(f"{name!r} is {dtype}, which cannot hold the padding {fill!r}")
+    lengths = np.array(list(map(len, arrays)), np.int64)
+    out = np.full((len(arrays), lengths.max(), *shaped[0].shape[1:]), fill, dtype)
+    for row, array in zip(out, arrays, strict=True):
+        if len(array):
+            row[: len(array)] = array
+    return out, lengths
+
+
+def _is_nothing(value: Any) -> bool:
+    return value is None or value is Absent.FIELD or (isinstance(value, list | tuple) and not value)
+
+
+def first_readable(source: Source, position: int, stand_ins: Iterable[int], pictures: Sequence[str]) -> int:
+    """Return the position itself, or else the first stand-in that can be read and has all of `pictures`."""
+    error = _error_of(source, position, pictures)
+    if error is None:
+        return position
+    log.warning("skipping a bad sample: %s", error)
+    for stand_in in stand_ins:
+        if _error_of(source, stand_in, pictures) is None:
+            return stand_in
+    raise DataError(f"too many samples are bad to skip: all that were tried in place of this one are too. {error}")
+
+
+def _error_of(source: Source, position: int, pictures: Sequence[str]) -> DataError | None:
+    def read(positions: Array) -> list[None]:
+        columns = source.fetch(positions, None, SERIAL)
+        for name in pictures:
+            if name in columns and columns[name][0] is None:
+                raise null_picture(name, source.location(position))
+        decode_batch(source, columns, positions, SERIAL)
+        return [None]
+
+    return each_or_error(read, np.array([position]))[0]
+
+
+class Tally:
+    """Counts the bad samples among those that a loader has handed out."""
+
+    def __init__(self, source: Source, max_bad_share: float, pictures: Sequence[str]) -> None:
+        if not 0 <= max_bad_share <= 1:
+            raise UsageError(f"max_bad_share is a share from 0 to 1, not {max_bad_share!r}")
+        self._source = source
+        self._pictures = pictures
+        self._max_bad_share = max_bad_share
+        self._different: set[int] = set()  # so that a few bad samples do not add up over the epochs
+        self._read = 0
+        self.skipped = 0
+
+    def add(self, read: int, bad: Array) -> None:
+        """Count a batch of `read` samples, of which those at the positions `bad` were replaced."""
+        self._read += read
+        if not len(bad):
+            return
+        self.skipped += len(bad)
+        if len(self._different) <= ALWAYS_SKIPPED:
+            self._different.update(bad.tolist())
+        if len(self._different) > ALWAYS_SKIPPED and self.skipped > self._max_bad_share * self._read:
+            last = _error_of(self._source, int(bad[-1]), self._pictures)
+            raise DataError(
+                f"{self.skipped} of the {self._read} samples read were bad, too many to skip. `anyrec verify` lists "
+                f"them, and max_bad_share=1 goes on regardless. The last: {last}"
+            )
 
 
 class BuiltBatch(NamedTuple):

@@ -12,8 +12,7 @@ import numpy as np
 from anyrec.codecs.image_files import GREY_MODES, header
 from anyrec.errors import DataError, UsageError
 from anyrec.imaging.decoder import needs_picture
-from anyrec.imaging.moving import PIXELS, PROBES, Mover, Sample, are_relative, settled_roles
-from anyrec.imaging.seeded import AnyOp, Plan, SeededOp
+from anyrec.imaging.moving import PIXELS, PROBES, AnyOp, Mover, Plan, Sample, SeededOp, are_relative, settled_roles
 from anyrec.imaging.shapes import are_alike, could_be_geometry, pixel_role, role_call, size_of, sizes_of, taken_as
 from anyrec.imaging.user_functions import UserFunction, seeded_by
 from anyrec.imaging.values import as_pixels
@@ -23,8 +22,7 @@ from anyrec.ops import Apply, Normalize, Op, Resize, Views
 from anyrec.order import uniform
 from anyrec.roles import Boxes, Points, Role
 from anyrec.schema import Absent, Array, Picture, evenly_spaced
-from anyrec.sources.base import Source
-from anyrec.sources.scan import each_or_error
+from anyrec.sources.base import Source, each_or_error
 from anyrec.threads import SERIAL
 
 Ops = Mapping[Any, AnyOp | Views | Sequence[AnyOp | Views]]

@@ -13,20 +13,24 @@ import numpy as np
 
 from anyrec.dataset import Dataset
 from anyrec.errors import UsageError
-from anyrec.imaging.user_calls import globals_restored
-from anyrec.loading.batches import BatchBuilder, BuiltBatch, Finishing
-from anyrec.loading.blocks import MAX_WINDOW_BYTES, WINDOWS_AHEAD, Blocks, Layout, from_windows
+from anyrec.imaging.user_functions import globals_restored
+from anyrec.loading.batches import BatchBuilder, BuiltBatch, Finishing, Tally, TupleBatch
 from anyrec.loading.groups import Groups, Ops
-from anyrec.loading.lineage import have_same_samples
 from anyrec.loading.ranks import WorldSize, resolve
-from anyrec.loading.schedule import BatchPlan, EpochSampler, Sampler, Schedule
-from anyrec.loading.skipping import Tally
-from anyrec.loading.tuples import TupleBatch
-from anyrec.loading.windows import DEFAULT_WINDOW_BYTES, Fetched, fetch_in_windows
+from anyrec.loading.schedule import BatchPlan, EpochSampler, Sampler, Schedule, have_same_samples
+from anyrec.loading.windows import (
+    DEFAULT_WINDOW_BYTES,
+    MAX_WINDOW_BYTES,
+    WINDOWS_AHEAD,
+    Blocks,
+    Fetched,
+    Layout,
+    fetch_in_windows,
+    from_windows,
+)
 from anyrec.ops import Normalize
-from anyrec.sources.base import blocks_of
+from anyrec.sources.base import LIGHT_SAMPLE, blocks_of, window_size
 from anyrec.sources.mapped import before_maps
-from anyrec.sources.scan import LIGHT_SAMPLE, window_size
 from anyrec.threads import SERIAL, BufferPool, Pool, in_turn, usable_cores
 
 BATCHES_AHEAD = 3

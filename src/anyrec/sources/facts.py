@@ -5,12 +5,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from anyrec.imaging.user_functions import UserFunction
-from anyrec.metadata.manifest import Manifest
+from anyrec.metadata import Manifest
 from anyrec.roles import Role
 from anyrec.schema import DecodeOptions
 from anyrec.storage.file import File
 
 WITHOUT_FILES = "a custom source"  # what messages call one
+
+
+def is_named_by(field: str, name: str, group: str | None) -> bool:
+    """Tell whether `name` is the field's own name, or that of a group that holds it.
+
+    `group` names the struct that holds all the fields, where their names leave it out.
+    """
+    return name in (field, group) or field.startswith(f"{name}/")
 
 
 class Origin(NamedTuple):

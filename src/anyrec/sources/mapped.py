@@ -11,8 +11,7 @@ from anyrec.imaging.user_functions import UserFunction
 from anyrec.layouts.names import main_label, role_by_name
 from anyrec.lazy import cached_property
 from anyrec.schema import Array, Columns, Field, columns_of, evenly_spaced, field_of
-from anyrec.sources.base import Fields, Source, View
-from anyrec.sources.decoding import to_samples
+from anyrec.sources.base import Fields, Source, View, to_samples
 from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.threads import SERIAL, Pool
 

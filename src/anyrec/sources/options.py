@@ -1,28 +1,137 @@
-"""Applies the options of `open` to one file's source."""
+"""Applies the options of `open`, and what a file declares, to that file's source."""
 
+import copy
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from anyrec.codecs.images import file_of
-from anyrec.errors import UsageError
+from anyrec.errors import UsageError, wrap_parse_errors
 from anyrec.layouts.names import main_label, role_by_name
 from anyrec.lazy import cached_property
 from anyrec.roles import Role
-from anyrec.schema import Array, Column, Columns, DecodeOptions, Field, Options, Picture, Tile
-from anyrec.sources.base import Fields, Source, View
-from anyrec.sources.facts import Origin, ReadCost
-from anyrec.sources.field_names import is_named_by
-from anyrec.sources.scan import read_column
-from anyrec.storage.cache import CacheEntry
+from anyrec.schema import (
+    Array,
+    Column,
+    Columns,
+    DecodeOptions,
+    Field,
+    MemberPath,
+    Options,
+    Picture,
+    PictureDict,
+    PictureList,
+    Tile,
+)
+from anyrec.sources.base import Fields, Source, View, read_column
+from anyrec.sources.facts import Origin, ReadCost, is_named_by
+from anyrec.storage.cache import CacheEntry, decoder_versions
 from anyrec.storage.user_code import UnknownCodeError, allowed_code, code_version, is_built_in
-from anyrec.storage.versions import decoder_versions
 from anyrec.threads import Pool
 
+_HOLDERS: dict[type, type[PictureList | PictureDict]] = {list: PictureList, dict: PictureDict}
+
 log = logging.getLogger("anyrec")
+
+
+def leaves(feature: Any, kind: str, path: MemberPath = ()) -> Iterator[tuple[MemberPath, dict[str, Any]]]:
+    """Yield the features of one kind inside a feature, each after the names of the members that lead to it."""
+    if isinstance(feature, list):
+        yield from leaves(feature[0], kind, path)
+    elif not isinstance(feature, dict):
+        return
+    elif feature.get("_type") == kind:
+        yield path, feature
+    elif not isinstance(feature.get("_type"), str):
+        for name, member in feature.items():
+            yield from leaves(member, kind, (*path, name))
+    else:
+        yield from leaves(feature.get("feature"), kind, path)
+
+
+def _with_classes(field: Field, feature: Any) -> Field:
+    labels = leaves(feature, "ClassLabel")
+    named = {".".join(path): tuple(map(str, label["names"])) for path, label in labels if label.get("names")}
+    return replace(field, classes=named.pop("", None), member_classes=named or None)
+
+
+def carried_features(source: Source) -> dict[str, Any]:
+    """Return the descriptions that still hold, since views may have replaced or dropped their fields."""
+    carried = {}
+    for name, field in source.schema.items():
+        feature = source.info.features.get(name)
+        is_described = field.kind in ("object", "picture") or field.classes
+        if feature and is_described and _with_classes(field, feature) == field:
+            carried[name] = feature
+        elif field.classes and name != "label":  # whose names are the dataset's
+            label = {"_type": "ClassLabel", "names": list(field.classes)}
+            carried[name] = [label] if field.kind == "array" else label
+    return carried
+
+
+class Declared(View):
+    """A source with the class names, the modes and the nested images that its `info.features` state."""
+
+    def __init__(self, inner: Source, options: Options) -> None:
+        super().__init__(inner)
+        features = copy.deepcopy(dict(inner.info.features))
+        decoding = dict(inner.info.hints.decoding)
+        self.schema = dict(inner.schema)
+        self._styles: dict[str, dict[MemberPath, DecodeOptions]] = {}
+        with wrap_parse_errors("the description of the features"):
+            for name in features.keys() & self.schema.keys():
+                self.schema[name] = _with_classes(self.schema[name], features[name])
+                for path, image in leaves(features[name], "Image"):
+                    style = _settle(image, (name, *path), options)
+                    if self.schema[name].kind == "picture":
+                        decoding[name] = decoding[name]._replace(mode=style.mode)
+                    else:
+                        self._styles.setdefault(name, {})[path] = style
+        self.info = replace(inner.info, features=features, hints=replace(inner.info.hints, decoding=decoding))
+        if inner.info.manifest is None:
+            classes = _main_classes({name: self.schema.get(name) for name in options.fields or self.schema})
+            self.info = replace(self.info, find_classes=lambda: classes)
+
+    def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
+        columns = self.inner.fetch(positions, fields, pool)
+        for name in self._styles.keys() & columns.keys():
+            columns[name] = [_marked(value, self._styles[name]) for value in columns[name]]
+        return columns
+
+
+def _main_classes(fields: dict[str, Field | None]) -> list[str] | None:
+    """Return the class names of `label`, or without that those of the only label that has any."""
+    named = {name: field.classes for name, field in fields.items() if field and field.kind == "number"}
+    found = [names for name, names in named.items() if names and (name == "label" or "label" not in fields)]
+    return list(found[0]) if len(found) == 1 else None
+
+
+def _settle(image: dict[str, Any], path: MemberPath, options: Options) -> DecodeOptions:
+    """Return how an image is decoded, and note the caller's choices in its feature, so that a copy keeps them."""
+    if options.mode in ("RGB", "L", "stored"):
+        image["mode"] = options.mode.replace("stored", "") or None
+    if options.exif is not None:
+        image["exif"] = options.exif
+    if path[-1] == "mask" or (path[0], "mask") in options.roles:
+        image["mask"] = True
+    mode = options.mode or image.get("mode")
+    if mode not in ("RGB", "L", "encoded"):
+        mode = "stored"
+    if image.get("mask") and mode != "encoded":
+        mode = "mask"
+    return DecodeOptions(mode, image.get("exif", True), to_8_bit=bool(options.mode))
+
+
+def _marked(value: Any, styles: dict[MemberPath, DecodeOptions]) -> Any:
+    if type(value) not in _HOLDERS:
+        return value
+    holder = _HOLDERS[type(value)](value)
+    holder.styles = styles
+    return holder
 
 
 class WithOptions(View):

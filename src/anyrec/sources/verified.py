@@ -10,8 +10,7 @@ from deflate import crc32
 from anyrec.codecs import field_values
 from anyrec.errors import DataError, with_location
 from anyrec.lazy import cached_property
-from anyrec.metadata.manifest import FieldMeta
-from anyrec.metadata.table import Metadata
+from anyrec.metadata import FieldMeta, Metadata
 from anyrec.schema import Array, Column, Columns, DecodeOptions, Key, Picture
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.facts import DialectHints, ReadCost, SourceInfo

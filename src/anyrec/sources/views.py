@@ -1,25 +1,30 @@
 """Defines the lazy views of one source."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 
-from anyrec.errors import DataError
+from anyrec.errors import DataError, StorageError, UsageError
+from anyrec.imaging.stacking import stack
 from anyrec.keys import Lookup
+from anyrec.layouts.names import main_label, role_by_name
 from anyrec.lazy import cached_property
 from anyrec.roles import Role
-from anyrec.schema import Array, Column, Columns, Field, Key, Picture
-from anyrec.sources.base import Fields, Source, View, blocks_of
-from anyrec.sources.cached import undecoded
+from anyrec.schema import Array, Column, Columns, Field, Key, Options, Picture, evenly_spaced, field_of
+from anyrec.sources.base import Fields, Source, View, blocks_of, fingerprint
+from anyrec.sources.cache import undecoded
 from anyrec.sources.columns import picked
 from anyrec.sources.facts import ReadCost
 from anyrec.threads import Pool
 
 CHEAP_SHARE = 0.25  # a view with this much of its source reads a column no faster than the source does
+
+PROBES = 32
 
 
 class Selected(View):
@@ -143,3 +148,106 @@ def with_roles(source: Source, roles: Mapping[str, Role | None]) -> Source:
     schema = source.schema
     new = [(name, role) for name, role in roles.items() if role and name in schema and schema[name].role != role]
     return WithRoles(source, new) if new else source
+
+
+class WithColumns(View):
+    """A source with some fields from the caller. New labels lose the class names, which may not fit them."""
+
+    def __init__(self, inner: Source, columns: Mapping[str, Any]) -> None:
+        super().__init__(inner)
+        if inner.info.tuple_fields is not None:
+            raise UsageError("the samples are tuples; call with_columns() before as_tuple()")
+        self._columns = {name: _own_column(name, values, len(inner)) for name, values in columns.items()}
+        self.schema = dict(inner.schema)
+        for name, column in self._columns.items():
+            field = field_of([column[at] for at in evenly_spaced(len(column), PROBES)])
+            if not isinstance(column, np.ndarray):
+                field = replace(field, shape=None)
+            self.schema[name] = field.with_role(inner.schema.get(name, field).role or role_by_name(name, field))
+        self.info = replace(inner.info, manifest=None)
+        if "label" in columns or main_label(inner.schema) in columns:
+            self.info = replace(self.info, find_classes=lambda: None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WithColumns, (self.inner, self._columns)
+
+    def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
+        if fields is None:
+            columns = self.inner.fetch(positions, None, pool)
+            return columns | {name: self._take(name, positions) for name in self._columns}
+        others = [name for name in fields if name not in self._columns]
+        columns = self.inner.fetch(positions, others, pool) if others else {}
+        return {name: self._take(name, positions) if name in self._columns else columns[name] for name in fields}
+
+    def _take(self, name: str, positions: Array) -> Column:
+        column = picked(self._columns[name], positions)
+        if isinstance(column, list):
+            return [copy.deepcopy(value) for value in column]
+        return column
+
+    def column(self, field: str, pool: Pool) -> Column:
+        if field in self._columns:
+            return self._take(field, np.arange(len(self)))
+        return self.inner.column(field, pool)
+
+
+def _own_column(name: str, values: Any, count: int) -> Column:
+    """Return a copy that later changes do not reach. A read-only array, such as a mapped file, is used as it is."""
+    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__") or len(values) != count:
+        raise UsageError(f"the column {name!r} needs a value for each of the {count} samples")
+    if not hasattr(values, "__array__"):
+        values = list(values)
+        if not all(isinstance(value, int | float | np.number | np.bool_) for value in values):
+            return list(map(copy.deepcopy, values))
+        return stack(values)
+    array: Array = np.asarray(values)
+    if array.dtype.kind not in "biufc":
+        return list(array.tolist())
+    if array.flags.writeable or not isinstance(values, np.ndarray):  # pandas gives a read-only view of what it changes
+        return array.copy()
+    return array
+
+
+class Recipe(Protocol):
+    """The paths and options that a source was opened with."""
+
+    options: Options
+    dialect: Any  # a name, a `Dialect`, or None for the detected one
+
+    def open(self, *, same_run: bool) -> Source:
+        """Open the source again. In the same run it may use a cache that cannot be trusted beyond it."""
+
+
+class Reopenable(View):
+    """A source that pickles as its recipe."""
+
+    def __init__(self, inner: Source, recipe: Recipe) -> None:
+        super().__init__(inner)
+        self.recipe = recipe
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reopen, (self.recipe, _stamp(self, self.recipe.options), self.info.classes)
+
+    def samples(self, positions: Array, pool: Pool) -> list[Any]:
+        return self.inner.samples(positions, pool)
+
+    def column(self, field: str, pool: Pool) -> Column:
+        return self.inner.column(field, pool)
+
+
+def reopen(recipe: Recipe, stamp: str, classes: list[str] | None = None) -> Source:
+    """Open a pickled source, unless its files have changed since."""
+    import multiprocessing  # which would slow `import anyrec`
+
+    is_worker = multiprocessing.parent_process() is not None  # elsewhere, the pickle may be from another day
+    source = recipe.open(same_run=is_worker)
+    if _stamp(source, recipe.options) != stamp or classes not in (None, source.info.classes):
+        raise StorageError(f"{source.info.data_name} changed after the dataset was pickled; open it again")
+    return source
+
+
+def _stamp(source: Source, options: Options) -> str:
+    """Return the fingerprint, and the digest of a chosen index, as subsets of one length may share the former."""
+    if not options.index:
+        return fingerprint(source)
+    return fingerprint(source) + source.info.origins[0].files[1].digest()

@@ -1,3 +1,3 @@
 """Finds and reads local and remote files, writes durably, and keeps the cache folder."""
 
-from anyrec.storage import forks  # noqa: F401
+from anyrec.storage import workarounds  # noqa: F401

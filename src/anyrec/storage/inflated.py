@@ -1,4 +1,4 @@
-"""Files that are compressed as a whole, which can be read only from their start."""
+"""Files that lie inside others: an archive's members, and the content of a compressed file."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import IO
 
 from anyrec.errors import DataError, wrap_os_errors, wrap_parse_errors
+from anyrec.storage.cache import file_version
 from anyrec.storage.cache_folder import cache_folder
 from anyrec.storage.file import File
 
@@ -88,3 +89,25 @@ class Inflated(File):
 
     def close(self) -> None:
         pass
+
+
+class Slice(File):
+    """The bytes of an archive's member, where they are stored as they are."""
+
+    def __init__(self, whole: File, path: str, start: int, size: int) -> None:
+        self.location = whole.location
+        self.name = f"{whole.name}/{path}"
+        self.size = size
+        self.version = f"{file_version(whole)}:{start}"
+        self.remote = whole.remote
+        self._whole = whole
+        self._start = start
+
+    def _read(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        return self._whole.read_many([self._start + offset for offset in offsets], sizes)
+
+    def sibling(self, name: str) -> File | None:
+        return None
+
+    def close(self) -> None:
+        self._whole.close()

@@ -1,4 +1,4 @@
-"""Local files. They are read with pread, because a mapped file that is cut short kills the process."""
+"""Local files and folders. Files are read with pread, because a mapped file that is cut short kills the process."""
 
 import errno
 import os
@@ -10,18 +10,56 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import repeat
+from pathlib import Path
 
 import xxhash
 
-from anyrec.errors import FormatError, NotFoundError, StorageError, wrap_os_errors
+from anyrec.errors import DataError, FormatError, NotFoundError, StorageError, wrap_os_errors
 from anyrec.storage.file import File
-from anyrec.storage.links import absolute, is_broken_link, link_chain, sibling_paths
+
+MAX_LINKS = 40  # as many as Linux follows
 
 MAX_OPEN = 256  # a dataset may have more files than a process may hold open
 PROBE_EVERY = 16
 MAX_READ = 1 << 30  # the kernel gives at most 2 GiB a call
 
 _open_files: deque[weakref.ref["LocalFile"]] = deque()
+
+Entry = os.DirEntry[str]
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """Return an absolute path. `os.path.abspath` is wrong for a `..` that follows a link."""
+    before, up, after = os.fspath(path).rpartition("/../")
+    if up:
+        return os.path.abspath(os.path.realpath(before + up) + "/" + after)
+    return os.path.abspath(path)
+
+
+def is_broken_link(path: str) -> bool:
+    """Tell whether the path is a symbolic link whose target is missing or cannot be reached."""
+    return os.path.islink(path) and not os.path.exists(path)
+
+
+def link_chain(path: str) -> list[str]:
+    """Return the path, and each one that its links lead to. The last is the file itself."""
+    chain = [path]
+    while os.path.islink(chain[-1]) and len(chain) <= MAX_LINKS:
+        folder = os.path.dirname(chain[-1])
+        chain.append(absolute(os.path.join(folder, os.readlink(chain[-1]))))
+    return chain
+
+
+def sibling_paths(chain: list[str], name: str) -> list[str]:
+    """Return where the sidecar that would be called `name` beside the first path may be, best first.
+
+    Stores such as git-annex keep it beside the link, and a link made by hand leaves it beside the target.
+    """
+    basename = os.path.basename(chain[0])
+    if name.startswith(basename + "."):
+        # This describes the bytes themselves, so one beside the link may be left from an earlier target.
+        return [path + name.removeprefix(basename) for path in reversed(chain)]
+    return [os.path.join(os.path.dirname(path), name) for path in chain]
 
 
 class _Descriptor:
@@ -225,3 +263,37 @@ def _pread_for(sizes: Sequence[int]) -> Callable[[int, int, int], bytes]:
 
 def _pread_in_parts(number: int, size: int, offset: int) -> bytes:
     return b"".join(os.pread(number, min(MAX_READ, size - at), offset + at) for at in range(0, size, MAX_READ))
+
+
+def visible_entries(folder: str | os.PathLike[str]) -> list[Entry]:
+    """Return what a folder holds, in no particular order, without the names that start with a dot."""
+    with os.scandir(folder) as entries:
+        return [entry for entry in entries if not entry.name.startswith(".")]
+
+
+def walk(
+    root: str, list_folder: Callable[[str], Iterable[Entry]] = visible_entries, *, skip_loops: bool = False
+) -> Iterator[str]:
+    """Yield the relative path of each file below a folder, depth first. Links are followed.
+
+    A broken link counts as a file, so that no caller loses samples without noticing.
+
+    Args:
+        root: The folder.
+        list_folder: Returns the entries of a folder that are to be visited, in that order.
+        skip_loops: Whether a link to a folder that contains it is passed over. Otherwise it is a DataError.
+    """
+
+    def visit(folder: str, prefix: str, ancestors: list[Path]) -> Iterator[str]:
+        for entry in list_folder(folder):
+            if not entry.is_dir():
+                yield prefix + entry.name
+                continue
+            target = Path(entry.path).resolve()
+            is_loop = any(ancestor.is_relative_to(target) for ancestor in ancestors)
+            if not is_loop:
+                yield from visit(entry.path, f"{prefix}{entry.name}/", [*ancestors, target])
+            elif not skip_loops:
+                raise DataError(f"{entry.path} is a link to a folder that contains it; remove the link")
+
+    return visit(root, "", [Path(root).resolve()])

@@ -14,10 +14,10 @@ import xxhash
 from anyrec.errors import DeniedError, NotFoundError, StorageError
 from anyrec.lazy import cached_property
 from anyrec.redaction import links_of, url_name
-from anyrec.storage import collector
-from anyrec.storage.calls import Span, get_info, get_ranges
+from anyrec.storage import workarounds
 from anyrec.storage.file import File, Stream
 from anyrec.storage.filesystems import StorageOptions, file_system, is_http, with_retries
+from anyrec.storage.workarounds import Span, get_info, get_ranges
 
 MERGED_GAP = 128 << 10  # fetching this much that nobody wants costs less than another request
 REQUEST_BYTES = 4 << 20
@@ -151,7 +151,7 @@ class RemoteFile(File):
         found: dict[Span, bytes] = {}
 
         def fetch_missing() -> None:
-            collector.collect_if_due()
+            workarounds.collect_if_due()
             failure = None
             replies = get_ranges(system, path, [span for span in spans if span not in found])
             for (start, end), reply in replies.items():
@@ -180,7 +180,7 @@ class _RemoteStream(Stream):
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self._while_open = ExitStack()
-        self._while_open.enter_context(collector.paused())
+        self._while_open.enter_context(workarounds.paused())
 
     def close(self) -> None:
         self._while_open.close()

@@ -1,4 +1,4 @@
-"""Tells URLs from local paths."""
+"""Tells URLs from local paths, and expands the braces by which WebDataset names shards."""
 
 import os
 import re
@@ -10,6 +10,9 @@ from anyrec.redaction import links_of, url_name
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+_-]+(://|::)")
 _COLLAPSED_URL = re.compile(r"([A-Za-z][A-Za-z0-9+_:-]+:)/(?!/)")  # what `Path` makes of one
+
+MAX_NAMES = 1_000_000
+_BRACES = re.compile(r"\{(?:(\d{1,9})\.\.(\d{1,9})|([^{}]*,[^{}]*))\}")
 
 
 def is_url(location: str | os.PathLike[str]) -> bool:
@@ -47,3 +50,20 @@ def local_path(location: str | os.PathLike[str]) -> Path:
     if is_url(text):
         raise UsageError(f"{url_name(text)} is a URL, but this takes a local path; use one, and copy the files")
     return Path(os.path.expanduser(text))
+
+
+def expanded(pattern: str) -> list[str]:
+    """Return the names that a pattern stands for. Without braces, that is itself."""
+    found = _BRACES.search(pattern)
+    if not found:
+        return [pattern]
+    ends = expanded(pattern[found.end() :])
+    if found[3] is not None:
+        words = found[3].split(",")
+    else:
+        numbers = range(int(found[1]), int(found[2]) + 1)[: MAX_NAMES + 1]
+        width = len(found[1]) if found[1].startswith("0") else 0
+        words = [f"{number:0{width}d}" for number in numbers]
+    if not 0 < len(words) * len(ends) <= MAX_NAMES:
+        raise UsageError(f"the braces {found[0]} must count upwards, and give at most {MAX_NAMES:,} names")
+    return [pattern[: found.start()] + word + end for word in words for end in ends]

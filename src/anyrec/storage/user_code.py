@@ -24,8 +24,8 @@ import numpy as np
 import xxhash
 
 from anyrec.lazy import cached_property
+from anyrec.storage.cache import decoder_versions, file_version
 from anyrec.storage.file import File, FileView
-from anyrec.storage.versions import decoder_versions, file_version
 
 # Libraries whose results follow from their arguments and their version, but for the names below.
 PURE_LIBRARIES = frozenset(

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from anyrec.advice import advises
 from anyrec.errors import UsageError, wrap_os_errors
+from anyrec.jobs import arguments
+from anyrec.jobs.inputs import Sources, as_dataset, open_spec, without_file_options
 from anyrec.opening import Tables, reading_options
 from anyrec.roles import Role
 from anyrec.schema import Options, SampleAxis
@@ -13,10 +15,8 @@ from anyrec.sources.base import Source
 from anyrec.storage.durable import replacing
 from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
-from anyrec.tools import arguments
-from anyrec.tools.auditing import findings, report
+from anyrec.tools.auditing import findings
 from anyrec.tools.auditing.findings import AuditReport
-from anyrec.tools.inputs.datasets import Sources, as_dataset, open_spec, without_file_options
 
 
 @advises
@@ -94,7 +94,7 @@ def audit(
 
     found = findings.audit(first, second)
     if page is not None:
-        content = report.html(found, first, second).encode(errors="backslashreplace")
+        content = findings.html(found, first, second).encode(errors="backslashreplace")
         with wrap_os_errors(page), replacing(page) as stream:
             stream.write(content)
     return found

@@ -13,15 +13,14 @@ import numpy as np
 
 from anyrec.dataset import Dataset
 from anyrec.errors import DataError
-from anyrec.imaging.seeded import SeededOp
+from anyrec.imaging.moving import SeededOp
 from anyrec.loading.loader import Loader
 from anyrec.loading.windows import window_plan
 from anyrec.ops import Op, RandomResizedCrop
 from anyrec.order import permuted, uniform
 from anyrec.schema import Array
-from anyrec.sources.base import Source
-from anyrec.sources.decoded import estimated_bytes
-from anyrec.sources.decoding import decode_batch
+from anyrec.sources.base import Source, decode_batch
+from anyrec.sources.cache import estimated_bytes
 from anyrec.storage.file import File
 from anyrec.threads import SERIAL, usable_cores
 from anyrec.tools.info import shared_chunks, shuffle_advice

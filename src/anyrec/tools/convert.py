@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Literal
 
 from anyrec.advice import advises
 from anyrec.errors import UsageError
+from anyrec.jobs import arguments
+from anyrec.jobs.arguments import OnError, Shard, named
+from anyrec.jobs.exclusions import given_exclusions
+from anyrec.jobs.inputs import Sources, open_spec
+from anyrec.jobs.job import WriteJob, WriteReport
+from anyrec.jobs.plan import write_options
 from anyrec.opening import Tables, reading_options
 from anyrec.roles import Role
 from anyrec.schema import Key, SampleAxis
 from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
-from anyrec.tools import arguments
-from anyrec.tools.arguments import OnError, Shard, named
-from anyrec.tools.exclusions import given_exclusions
-from anyrec.tools.inputs.datasets import Sources, open_spec
-from anyrec.tools.output.job import WriteJob, WriteReport
-from anyrec.tools.output.options import write_options
 
 if TYPE_CHECKING:
     from anyrec.tools.auditing.findings import AuditReport

@@ -1,24 +1,237 @@
 """Writes a dataset's samples back into ordinary files."""
 
-from collections.abc import Mapping, Sequence
+import csv
+import os
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
 
 from anyrec.advice import advises
-from anyrec.errors import ExistsError, UsageError, wrap_os_errors
-from anyrec.formats.listing.extracted import SCHEMA, TABLE
+from anyrec.codecs import field_values
+from anyrec.codecs.image_files import file_type, orientation
+from anyrec.errors import DataError, ExistsError, UsageError, wrap_os_errors
+from anyrec.formats.listing.extracted import (
+    PICTURES_ONLY,
+    SCHEMA,
+    SUFFIX_OF,
+    TABLE,
+    Entry,
+    Schema,
+    escaped,
+    is_formula,
+)
 from anyrec.formats.registry import naming
+from anyrec.jobs import arguments
+from anyrec.jobs.arguments import OnError
+from anyrec.jobs.inputs import Sources, open_spec
+from anyrec.keys import as_bytes, printable
+from anyrec.layouts.names import role_by_name
 from anyrec.opening import Tables, reading_options
-from anyrec.roles import Role
-from anyrec.schema import SampleAxis
-from anyrec.sources.base import Source
+from anyrec.progress import progress
+from anyrec.roles import Role, spelled
+from anyrec.schema import IMAGE_SUFFIXES, Absent, Field, Key, Kind, Picture, SampleAxis, kind_of
+from anyrec.sources.base import Source, each_or_error, windows
 from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
-from anyrec.tools import arguments
-from anyrec.tools.arguments import OnError
-from anyrec.tools.extraction import Extraction
-from anyrec.tools.inputs.datasets import Sources, open_spec
+from anyrec.threads import Pool
+from anyrec.writing.copying import stored_window, with_gaps_as_objects
+from anyrec.writing.sink import main_first
 from anyrec.writing.staging import Staging
+
+LONGEST_NAME = 255
+KEPT_OF_STEM = 40  # characters, where a name is too long
+KEPT_OF_SUFFIX = 8
+
+
+class Extraction:
+    """One pass over a source that fills an empty folder.
+
+    Attributes:
+        needs_table: Whether the files' names alone fail to give the dataset back.
+        skipped: A message for each bad sample.
+    """
+
+    def __init__(self, source: Source, root: Path, skip_errors: bool) -> None:
+        source, _ = with_gaps_as_objects(source)
+        self._source = source
+        self._root = root
+        self._skip_errors = skip_errors
+        kinds = {name: _stored_kind(field.kind) for name, field in source.schema.items()}
+        self._columns = [name for name, kind in kinds.items() if kind in ("number", "text")]
+        self._files = [name for name in main_first(kinds) if name not in self._columns]
+        self._schema = _schema_of(source, self._files, self._columns)
+        self._entries = {entry.field: entry for entry in self._schema.columns.values()}
+        self._dtypes: dict[str, set[np.dtype[Any]]] = {name: set() for name in kinds if kinds[name] == "number"}
+        self.needs_table = bool(set(self._columns) - {"label"}) or len(self._files) != 1
+        self.skipped: list[str] = []
+
+    def run(self) -> None:
+        """Write the files, and the table and its schema where they are needed."""
+        table = self._root / TABLE
+        (self._root / SCHEMA).touch()  # so that no sample takes the name
+        with table.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as stream:
+            rows = csv.writer(stream)
+            rows.writerow(["key", *self._schema.columns])
+            for position, sample in self._samples():
+                rows.writerow(map(_as_text, self._save(position, sample)))
+        for name, dtypes in self._dtypes.items():  # a source's schema may rest on only a few samples
+            self._entries[name].dtype = np.result_type(bool, *dtypes).name
+        self._schema.save(self._root)
+        if not self.needs_table or self._schema == PICTURES_ONLY:
+            (self._root / SCHEMA).unlink()
+        if not self.needs_table:
+            table.unlink()
+
+    def _samples(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
+        source = self._source
+        with Pool() as pool, progress("extracting", len(source)) as advance:
+            for window in windows(source):
+                items = each_or_error(lambda part: stored_window(source, part, pool), window)
+                for position, item in zip(window.tolist(), items, strict=True):
+                    if not isinstance(item, DataError):
+                        yield position, item.sample
+                    elif self._skip_errors:
+                        self.skipped.append(str(item))
+                    else:
+                        raise DataError(f'{item}. Pass on_error="skip" (--on-error skip) to leave such samples out')
+                advance(len(window))
+
+    def _save(self, position: int, sample: Mapping[str, Any]) -> list[Any]:
+        """Write the sample's files, and return its row."""
+        unknown = sample.keys() - self._source.schema.keys()
+        if unknown:
+            raise DataError(
+                f"{self._source.location(position)} has fields that the others lack: {sorted(unknown)}; "
+                "choose with fields= (--fields)"
+            )
+        key = self._source.key(position)
+        self._note(key, sample)
+        name = os.fsdecode(as_bytes(key))
+        paths = [self._save_field(field, name, position, sample.get(field, Absent.FIELD)) for field in self._files]
+        if "label" in self._columns and not self._is_in_class_folder(name, sample.get("label")):
+            self.needs_table = True
+        return [printable(key), *map(_as_path, paths), *map(sample.get, self._columns)]
+
+    def _is_in_class_folder(self, name: str, label: Any) -> bool:
+        classes = self._source.info.classes or []
+        return isinstance(label, int) and 0 <= label < len(classes) and name.startswith(f"{classes[label]}/")
+
+    def _note(self, key: Key, sample: Mapping[str, Any]) -> None:
+        """Add to the schema what only the samples show."""
+        if self._schema.keys and not isinstance(key, str):
+            self._schema.keys = type(key).__name__
+        for name, value in sample.items():
+            if name in self._dtypes and kind_of(value) == "number":
+                self._dtypes[name].add(np.asarray(value).dtype)
+            elif isinstance(value, Picture) and not value.style.exif and _has_orientation(value):
+                self._entries[name].exif = False
+                self.needs_table = True
+
+    def _save_field(self, field: str, name: str, position: int, value: Any) -> str:
+        """Write a value to a file of its own, and return the file's relative path."""
+        if value is Absent.FIELD:
+            return ""
+        kind = kind_of(value)
+        data = field_values.encode("object" if kind == "number" else kind, value)
+        wanted = self._file_name(field, name, kind, data)
+        if len(self._files) > 1:
+            wanted = f"{field}/{wanted}"
+        path = "/".join(_safe(part) for part in wanted.split("/") if part not in ("", ".")) or "_"
+        while not _create(self._root / path, data):
+            path = _safe(f"{position}~{path.replace('/', '_')}")
+        if path != wanted:
+            self.needs_table = True
+        return path
+
+    def _file_name(self, field: str, name: str, kind: Kind, data: bytes) -> str:
+        """Return the key's name with the suffix that suits the value. The main image keeps the key's own."""
+        if kind == "bytes":
+            return name
+        stem, suffix = posixpath.splitext(name)
+        is_image_name = suffix.lower() in IMAGE_SUFFIXES
+        if not is_image_name:
+            stem = name
+        if kind != "picture":
+            return stem + SUFFIX_OF[kind]
+        if is_image_name and field == self._files[0]:
+            return name
+        return f"{stem}.{file_type(data) or 'bin'}"
+
+
+def _stored_kind(kind: Kind) -> Kind:
+    if kind == "picture":
+        return "bytes"
+    return kind
+
+
+def _create(path: Path, data: bytes) -> bool:
+    """Write a new file, unless another key has led to the same place."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as stream:
+            stream.write(data)
+    except (FileExistsError, NotADirectoryError):
+        return False
+    return True
+
+
+def _safe(part: str) -> str:
+    """Return one step of a path, changed so that it stays inside the folder."""
+    if part == "..":
+        return "__"
+    part = part.replace("\0", "_")
+    stored = os.fsencode(part)
+    if len(stored) <= LONGEST_NAME:
+        return part
+    suffix = posixpath.splitext(part)[1]
+    return part[:KEPT_OF_STEM] + xxhash.xxh3_64_hexdigest(stored) + suffix[:KEPT_OF_SUFFIX]
+
+
+def _schema_of(source: Source, files: list[str], others: list[str]) -> Schema:
+    """Name a column for each field. `pack` ignores the case of headers, and `key` and `path` mean more to it."""
+    columns: dict[str, Entry] = {}
+    for name in [*files, *others]:
+        column = escaped(name).strip()
+        while column.lower() in ("", "key", "path", *map(str.lower, columns)):
+            column += "_"
+        if [name] == files[:1]:
+            column = "path"
+        field = source.schema[name]
+        columns[column] = Entry(name, field.kind)
+        if field.role != role_by_name(name, Field(field.kind)):
+            columns[column].role = spelled(field.role)
+        if name != "label":  # whose names are the dataset's
+            columns[column].classes = field.classes
+    schema = Schema(columns, source.info.classes and list(source.info.classes))
+    if not source.info.keyed:
+        schema.keys = None
+    return schema
+
+
+def _has_orientation(image: Picture) -> bool:
+    with suppress(DataError):
+        return isinstance(image.data, bytes) and orientation(image.data) != 1
+    return False
+
+
+def _as_path(path: str) -> str:
+    if is_formula(path.lstrip("'")):
+        return f"./{path}"
+    return path
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, str):
+        return escaped(value)
+    if value is Absent.FIELD:
+        return ""
+    return value
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Literal
 from anyrec.errors import DataError, UsageError
 from anyrec.formats.base import IndexReport
 from anyrec.formats.registry import format_of, naming
-from anyrec.metadata.table import SIDECAR_SUFFIX
+from anyrec.metadata import SIDECAR_SUFFIX
 from anyrec.storage.local import LocalFile
 
 

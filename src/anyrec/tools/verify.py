@@ -11,19 +11,19 @@ from anyrec.advice import advises
 from anyrec.errors import DataError, UsageError
 from anyrec.formats.registry import container_of, format_of
 from anyrec.formats.variables import Variable, Variables
+from anyrec.jobs import arguments, cluster
+from anyrec.jobs.arguments import Shard
+from anyrec.jobs.exclusions import files_fingerprint
+from anyrec.jobs.inputs import OpenSpec, Sources, open_spec
 from anyrec.keys import printable
 from anyrec.opening import Tables, reading_options
 from anyrec.roles import Role
 from anyrec.schema import Options, SampleAxis
-from anyrec.sources.scan import bad_samples
+from anyrec.sources.base import bad_samples
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
 from anyrec.threads import Pool
-from anyrec.tools import arguments, cluster
-from anyrec.tools.arguments import Shard
-from anyrec.tools.exclusions import files_fingerprint
-from anyrec.tools.inputs.datasets import OpenSpec, Sources, open_spec
 
 Finding = dict[str, Any]
 

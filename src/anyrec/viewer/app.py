@@ -1,26 +1,41 @@
-"""The viewer's pages. The address holds all of their state."""
+"""The viewer's pages, served to this machine's browsers alone. The address holds all of their state."""
 
+import logging
+import secrets
+import socket
 from typing import Any
 
 import numpy as np
 from flask import Flask, Response, abort, redirect, request, url_for
+from werkzeug.serving import BaseWSGIServer, make_server
 
 from anyrec.dataset import Dataset
+from anyrec.display.drawing import key_text, read_samples, tiles
 from anyrec.display.fields import cards
 from anyrec.display.pages import render
 from anyrec.display.text import escaped, shown, spellings, unescaped
-from anyrec.display.tiles import key_text, read_samples, tiles
-from anyrec.errors import DataError, Error
+from anyrec.errors import DataError, Error, UsageError
 from anyrec.lazy import cached_property
 from anyrec.threads import Pool
-from anyrec.viewer.overview import chosen_classes, counting_notes, description
-from anyrec.viewer.search import Filter, Search, SearchResult
+from anyrec.viewer.labels import Filter, Search, SearchResult, chosen_classes, counting_notes, description
 
 PAGE_SIZE = 60
 CLASSES_ON_A_PAGE = 200
 THUMBNAIL_SIDE = 192
 MAX_SUGGESTED_CLASSES = 2000
 MAX_POSITION_DIGITS = 18
+
+TOKEN_BYTES = 24
+HOSTS = ["127.0.0.1", "localhost"]  # on any port, which a tunnel may change. Other names are DNS rebinding
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; img-src data:; style-src 'self'; script-src 'self'; form-action 'self'; "
+        "base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
 
 
 class Site:
@@ -223,3 +238,34 @@ def _describe_page(found: SearchResult) -> str:
     if found.matches is not None:
         parts.append(f"{len(found.matches):,} matching")
     return " · ".join(parts)
+
+
+def start(dataset: Dataset, port: int) -> tuple[BaseWSGIServer, str]:
+    """Return a server that listens already, and its address with the token."""
+    app = Flask(__name__, static_folder=None)
+    token = secrets.token_urlsafe(TOKEN_BYTES)
+
+    @app.before_request
+    def guard() -> None:
+        if request.headers.get("Host", "").partition(":")[0].lower() not in HOSTS:
+            abort(403, "The viewer answers only at 127.0.0.1 and localhost.")
+        if not secrets.compare_digest(request.args.get("token", "").encode(), token.encode()):
+            abort(403, "Use the whole address that `anyrec view` printed, with its token.")
+
+    @app.url_defaults
+    def add_token(_: str, values: dict[str, Any]) -> None:
+        values["token"] = token
+
+    @app.after_request
+    def add_headers(response: Response) -> Response:
+        response.headers.update(HEADERS)
+        return response
+
+    Site(dataset, token).add_to(app)
+    logging.getLogger("werkzeug").setLevel(logging.WARNING)  # each request's line would hold the token
+    try:
+        with socket.create_server((HOSTS[0], port)) as listener:
+            server = make_server(HOSTS[0], port, app, threaded=True, fd=listener.fileno())
+    except OSError as error:
+        raise UsageError(f"cannot listen on port {port} ({error.strerror}); choose another with --port") from None
+    return server, f"http://{HOSTS[0]}:{server.port}/?token={token}"

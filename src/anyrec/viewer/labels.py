@@ -1,29 +1,40 @@
-"""Reads all labels in the background, counts them, and tells which of them a typed label means."""
+"""Reads all labels in the background, counts them, and finds the samples that match a filter."""
 
 import re
+import secrets
 import threading
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from rich.filesize import decimal
 
+from anyrec.display.drawing import key_text, pixels_of, read_samples
 from anyrec.display.labels import class_name, holds_labels, main_label, named_schema, single_label
 from anyrec.display.text import folded, spellings, unescaped
-from anyrec.display.tiles import read_samples
 from anyrec.errors import DataError, Error
 from anyrec.schema import Array, evenly_spaced
-from anyrec.sources.base import Source
-from anyrec.sources.scan import windows
-from anyrec.threads import SERIAL
+from anyrec.sources.base import Source, windows
+from anyrec.threads import SERIAL, Pool
+from anyrec.tools.info import info
 
 WAIT_SECONDS = 2.0
 ESTIMATE_SAMPLES = 2000  # their labels stand for all, until all are read
 HISTOGRAM_BINS = 20
 EMPTY = '""'  # stands for the empty text, since an empty filter matches all
 _RANGE = re.compile(r"(\S+) to (\S+)")
+
+MEASURED_SAMPLES = 256  # for the chart of image sizes
+MEASURING_READS = 16
+MAX_LISTED_FILES = 3
+
+TIMEOUT_SECONDS = 2.0
+BATCH_SIZE = 2048
+KEY_PROBES = 16
 
 
 class Labelled(NamedTuple):
@@ -165,3 +176,141 @@ def _matches(labels: Array, typed: str, classes: Sequence[str]) -> Array:
         is_whole = labels.dtype.kind in "iu" and typed.lstrip("-").isdigit()
         return np.asarray(labels == (int(typed) if is_whole else float(typed)))
     return np.zeros(len(labels), bool)
+
+
+def description(source: Source) -> dict[str, Any]:
+    """Return the dataset's files and fields, and how often each image size occurs among samples from all over it."""
+    report = info(source)
+    facts = {"format": report.format, "dialect": report.dialect, "evidence": report.evidence}
+    facts["size"] = decimal(report.bytes)
+    facts["files"] = ", ".join(file["path"] for file in report.files[:MAX_LISTED_FILES])
+    if len(report.files) > MAX_LISTED_FILES:
+        facts["files"] += f" and {len(report.files) - MAX_LISTED_FILES:,} more"
+    sizes_note = f", from {MEASURED_SAMPLES} samples" if len(source) > MEASURED_SAMPLES else ""
+    return {"facts": facts, "schema": report.schema, "sizes": _image_sizes(source), "sizes_note": sizes_note}
+
+
+def _image_sizes(source: Source) -> dict[str, Counter[str]]:
+    if not any(field.kind == "picture" or field.dtype == "uint8" for field in source.schema.values()):
+        return {}
+    sizes: dict[str, Counter[str]] = defaultdict(Counter)
+    with Pool() as pool:
+        for part in np.array_split(evenly_spaced(len(source), MEASURED_SAMPLES), MEASURING_READS):
+            samples = [sample for sample in read_samples(source, part, pool) if isinstance(sample, Mapping)]
+            for name, value in (item for sample in samples for item in sample.items()):
+                pixels = pixels_of(value, source.schema.get(name))
+                if pixels is not None:
+                    height, width, _ = pixels.shape
+                    sizes[name][f"{width} × {height}"] += 1
+    return sizes
+
+
+def counting_notes(classes: ClassCounts, count: int) -> list[str]:
+    """Say what the class counts of `count` samples leave out."""
+    notes = []
+    if 0 < classes.examined < count:
+        notes.append(
+            f"The labels are still being read, so these counts are of {classes.examined:,} samples. Reload for all."
+        )
+    if classes.unlabelled == 1:
+        notes.append("1 sample has no readable label, and is not counted.")
+    if classes.unlabelled > 1:
+        notes.append(f"{classes.unlabelled:,} samples have no readable label, and are not counted.")
+    return notes
+
+
+def chosen_classes(counts: Mapping[str, int], text: str, order: str) -> list[tuple[str, int]]:
+    """Return the classes whose names hold a text: by label, or the "smallest" or "largest" first."""
+    text = folded(text)
+    chosen = [(name, size) for name, size in counts.items() if text in folded(name)]
+    if order in ("smallest", "largest"):
+        chosen.sort(key=lambda item: item[1], reverse=order == "largest")
+    return chosen
+
+
+class Filter(NamedTuple):
+    """What the user typed. An empty part matches all."""
+
+    label: str
+    text: str
+
+
+class SearchResult(NamedTuple):
+    """The samples of one page."""
+
+    positions: list[int]  # ascending, whichever way the search went
+    stopped: int | None  # where the search goes on, or None if it has reached the end
+    timed_out: bool
+    matches: Array | None  # in the whole dataset, where those are known
+
+
+class Search:
+    """Filters one dataset by label and by text."""
+
+    def __init__(self, source: Source) -> None:
+        self.labels = Labels(source)
+        self._source = source
+        self._text_fields = [name for name, field in source.schema.items() if field.kind == "text"]
+        self._searched = self._text_fields + [name for name, field in source.schema.items() if field.kind == "object"]
+
+    def page(self, wanted: Filter, start: int, size: int, *, backwards: bool = False) -> SearchResult:
+        """Find up to `size` matching samples from `start` on."""
+        candidates: range | Array = range(start, -1, -1) if backwards else range(start, len(self._source))
+        labelled = self.labels.matching(wanted.label) if wanted.label else None
+        if labelled is not None:
+            candidates = np.flip(labelled[labelled <= start]) if backwards else labelled[labelled >= start]
+            wanted = wanted._replace(label="")  # no sample has to be read for it
+        matches = None if wanted.text else labelled
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        found: list[int] = []
+        for first in range(0, len(candidates), BATCH_SIZE):
+            if first > 0 and time.monotonic() > deadline:
+                return SearchResult(sorted(found), int(candidates[first]), True, matches)
+            found += self._matching(np.asarray(candidates[first : first + BATCH_SIZE]), wanted)
+            if len(found) > size:
+                return SearchResult(sorted(found[:size]), found[size], False, matches)
+        return SearchResult(sorted(found), None, False, matches)
+
+    def random_start(self, wanted: Filter, size: int) -> int:
+        """Return a position from which, as far as is known, `size` samples match."""
+        candidates: range | Array | None = self.labels.matching(wanted.label) if wanted.label else None
+        if candidates is None or not len(candidates):
+            candidates = range(len(self._source) or 1)
+        return int(candidates[secrets.randbelow(max(1, len(candidates) - size + 1))])
+
+    def _matching(self, positions: Array, wanted: Filter) -> list[int]:
+        if wanted.label:
+            positions = np.asarray(self.labels.matching(wanted.label, positions))
+        found: list[int] = positions.tolist()
+        if not wanted.text:
+            return found
+        text = folded(wanted.text)
+        hits = set(self._source.find(wanted.text.strip()))
+        if classes_named(wanted.text, self.labels.classes):
+            hits.update(np.asarray(self.labels.matching(wanted.text, positions)).tolist())
+        if self._may_mean_keys(text):
+            hits.update(position for position in found if self._key_has(position, text))
+        for name in self._searched:  # one by one, as a sample may lack some
+            for position, sample in zip(found, read_samples(self._source, positions, SERIAL, [name]), strict=True):
+                if isinstance(sample, Mapping) and _has_text(sample.get(name), text):
+                    hits.add(position)
+        return [position for position in found if position in hits]
+
+    def _key_has(self, position: int, text: str) -> bool:
+        return text in folded(key_text(self._source, position))
+
+    def _may_mean_keys(self, text: str) -> bool:
+        """Beside texts, keys such as `image-000000017` must answer neither for "age" nor for "17"."""
+        if not self._text_fields:
+            return True
+        probes = evenly_spaced(len(self._source), KEY_PROBES).tolist()
+        return not text.isdigit() and not all(self._key_has(position, text) for position in probes)
+
+
+def _has_text(value: object, text: str) -> bool:
+    """Look into lists and dicts too, as for several captions or the turns of a chat."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(_has_text(item, text) for item in value)
+    return isinstance(value, str) and text in folded(value)

@@ -1,32 +1,120 @@
-"""A dataset that is being written. It commits a block at a time, and resumes after the last one."""
+"""A dataset that is being written, with its keys and numbers. It commits a block at a time."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from deflate import crc32
 
 from anyrec.errors import DataError
 from anyrec.keys import as_bytes, as_key
-from anyrec.metadata.manifest import Block, KeyType, Manifest
-from anyrec.metadata.table import dump_block
+from anyrec.metadata import Block, KeyType, Manifest, dump_block
 from anyrec.roles import Role
 from anyrec.schema import Key, Kind
-from anyrec.sources.scan import window_size
+from anyrec.sources.base import window_size
 from anyrec.writing.fields import EncodedColumn, FieldStats, UnevenError
 from anyrec.writing.journal import Journal
-from anyrec.writing.keys import INT_LIMIT, MAX_KEY_BYTES, DuplicateKeyError, fitted_key, key_type_of, plain_index_key
-from anyrec.writing.numbering import Numbering
 from anyrec.writing.sink import EncodedBatch, Places, Sink
-from anyrec.writing.values import not_a_sample, plain
+from anyrec.writing.values import not_a_sample, plain, storable
+
+MAX_KEY_BYTES = 4096
+INT_LIMIT = 2**63
+
+PAGE_BITS = 512
 
 BLOCK_SAMPLES = 4096
 BLOCK_BYTES = 32 << 20
 BATCH_BYTES = 4 << 20
 BATCHES_PER_BLOCK = 8
+
+
+class DuplicateKeyError(DataError):
+    """An earlier sample has the same key."""
+
+    @classmethod
+    def of(cls, key: Key | None) -> Self:
+        """Return the error for this key."""
+        return cls(f"the key {key!r} is taken by an earlier sample; keys must differ")
+
+
+def key_type_of(key: Any) -> KeyType:
+    """Return the type that all keys of a dataset have if this one is its first."""
+    if isinstance(_plain_key(key), int):
+        return "int"
+    return "text"
+
+
+def fitted_key(key: Any, key_type: KeyType) -> Key:
+    """Return the key as a dataset of this key type has it. Among text keys, an int is spelled out."""
+    plain = _plain_key(key)
+    if isinstance(plain, int) and key_type == "text":
+        return str(plain)
+    if not isinstance(plain, int) and key_type == "int":
+        raise DataError(f"keys are all ints, or text and bytes; {key!r} does not fit")
+    return plain
+
+
+def plain_index_key(index_key: Any) -> int:
+    """Return a sample's number in a RecordIO index as an int."""
+    number = _plain_key(index_key)
+    if not isinstance(number, int) or abs(number) >= INT_LIMIT:
+        raise DataError(f"an index_key is an int of 64 bits, unlike {index_key!r}")
+    return number
+
+
+def _plain_key(key: Any) -> Key:
+    if type(key) in (str, int, bytes):
+        plain: Key = key
+        return plain
+    with suppress(Exception):
+        key = storable(key)
+        if isinstance(key, str | bytes):
+            return key
+        return int(operator.index(key))
+    raise DataError(f"a key is an int, text or bytes, not a {type(key).__name__}")
+
+
+class Numbering:
+    """The numbers that an index has given out, as a bitmap in pages, so that those of a list take little memory."""
+
+    def __init__(self, taken: Iterable[int]) -> None:
+        self._pages: defaultdict[int, int] = defaultdict(int)
+        self._highest = -1
+        self.take(taken)
+
+    def choose(self, wanted: Sequence[int | None], first_position: int) -> list[int]:
+        """Return a free number for each sample. One that wants none gets its position, or else the next above all."""
+        chosen: dict[int, None] = {}
+        highest = self._highest
+        for position, number in enumerate(wanted, first_position):
+            if number is None:
+                number = position
+                if number in chosen or self._is_taken(number):
+                    number = highest + 1
+            elif number in chosen or self._is_taken(number):
+                raise DataError(
+                    f"an earlier sample has the number {number} in the .idx, and MXNet would find only one of the two; "
+                    f"give this one a number above {highest} in its list, or pass --renumber"
+                )
+            chosen[number] = None
+            highest = max(highest, number)
+        return list(chosen)
+
+    def take(self, numbers: Iterable[int]) -> None:
+        """Mark these numbers as given out."""
+        for number in numbers:
+            page, bit = divmod(number, PAGE_BITS)
+            self._pages[page] |= 1 << bit
+            self._highest = max(self._highest, number)
+
+    def _is_taken(self, number: int) -> bool:
+        page, bit = divmod(number, PAGE_BITS)
+        return self._pages.get(page, 0) & (1 << bit) != 0
 
 
 def batch_size(sample_bytes: int) -> int:

@@ -11,11 +11,10 @@ from anyrec.codecs import field_values
 from anyrec.codecs.image_files import file_type, header, jpeg_header, orientation
 from anyrec.errors import DataError
 from anyrec.layouts.names import role_by_name
-from anyrec.metadata.manifest import FieldMeta
+from anyrec.metadata import FieldMeta
 from anyrec.roles import Role, spelled
 from anyrec.schema import Array, Field, Kind, Picture, kind_of
-from anyrec.writing.images import BARE_FILE, is_pillow
-from anyrec.writing.values import is_plain_array, storable
+from anyrec.writing.values import BARE_FILE, is_pillow, is_plain_array, storable
 
 EXACT_IN_FLOAT = 2**53
 _NUMPY_NUMBERS = {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}

@@ -6,17 +6,22 @@ from itertools import accumulate, chain
 from pathlib import Path
 from typing import ClassVar, NamedTuple, TypeVar
 
+import numpy as np
+
+from anyrec.codecs.image_files import Header, header
+from anyrec.errors import DataError, UsageError
 from anyrec.lazy import cached_property
-from anyrec.metadata.manifest import NATIVE_DIALECT, KeyType, Manifest
-from anyrec.metadata.table import FOOTER, SIDECAR_SUFFIX, SIGNATURE
+from anyrec.metadata import FOOTER, NATIVE_DIALECT, SIDECAR_SUFFIX, SIGNATURE, KeyType, Manifest
 from anyrec.schema import Kind
-from anyrec.writing.disk import AppendFile
 from anyrec.writing.fields import EncodedColumn
-from anyrec.writing.journal import Journal
+from anyrec.writing.journal import AppendFile, Journal
 
 Part = TypeVar("Part")
 Places = tuple[Sequence[int], Sequence[int]]  # offsets and sizes
 Store = Callable[[], Mapping[str, Places]]  # writes a batch, and returns where its inline fields lie, if that is known
+
+CHANNELS = {"L": 1, "I": 1, "F": 1, "1": 1, "I;16": 1, "LA": 4, "RGBA": 4}  # as OpenCV reads them; otherwise 3
+_KIND_IN_WORDS = {"bytes": "image files", "number": "numbers"}
 
 
 class EncodedBatch(NamedTuple):
@@ -128,3 +133,39 @@ def main_first(kinds: Mapping[str, Kind]) -> list[str]:
     """Return the fields that are no numbers, led by the one that other tools most likely want."""
     names = [name for name, kind in kinds.items() if kind != "number"]
     return sorted(names, key=lambda name: (name != "image", kinds[name] != "bytes", name == "label"))
+
+
+class DialectSink(Sink):
+    """A sink whose dialect has fixed fields, which `needs` names."""
+
+    needs: ClassVar[Mapping[str, Kind]]
+
+    def inline_fields(self, kinds: Mapping[str, Kind]) -> list[str]:
+        for name, kind in self.needs.items():
+            if kinds.get(name) == kind:
+                continue
+            wanted = _KIND_IN_WORDS.get(kind, kind)
+            message = f"the {self.dialect} dialect needs a field {name!r} of {wanted}, but the fields are {dict(kinds)}"
+            if kinds.get(name) == "array":
+                message += "; --encoding png makes files of arrays"
+            raise UsageError(message)
+        return list(self.needs)
+
+    def labels(self, batch: EncodedBatch, least: int, most: int) -> list[int]:
+        """Return the labels as ints, or raise if one is not a whole number within these bounds."""
+        labels = []
+        for label in batch.columns["label"].values:
+            if isinstance(label, np.generic):
+                label = label.item()  # numpy would round the bounds to a float32 label's precision
+            if isinstance(label, complex | np.complexfloating) or not least <= label <= most or label != int(label):
+                raise DataError(
+                    f"the {self.dialect} dialect holds whole labels from {least} to {most} exactly, and not {label}"
+                )
+            labels.append(int(label))
+        return labels
+
+
+def images_of(batch: EncodedBatch) -> tuple[Sequence[bytes], list[Header]]:
+    """Return the files of the field `image` and their headers, or raise if they are no images."""
+    files = batch.columns["image"].data
+    return files, list(map(header, files))

@@ -1,10 +1,11 @@
-"""The hidden folder beside a destination in which it is built, and the move into place."""
+"""The hidden folder beside a destination in which it is built, and the move that puts it in the old one's place."""
 
 import json
 import os
 import re
 import shutil
 import sqlite3
+import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,10 +13,68 @@ from pathlib import Path
 from anyrec.errors import ExistsError, StorageError, wrap_os_errors
 from anyrec.storage.durable import locked, replacing, sync
 from anyrec.storage.naming import Naming
-from anyrec.writing import permissions
+
+EVERYONE = 0o7777
 
 _SHARD_NAME = re.compile(r"part-\d+-of-\d+\..+")
 _DRAFT_NAME = re.compile(r"\.(.+)\.(anyrec-)?tmp")
+
+
+def inherit(new: Path, old: Path, dataset: Path, naming: Naming) -> None:
+    """Give `new`, and all in it, the mode and owner of its counterpart in `old`.
+
+    What has no counterpart is closed to those who cannot read `dataset`.
+    """
+    if old.exists() and old.is_dir() == new.is_dir():
+        status = old.stat()
+        mode = stat.S_IMODE(status.st_mode)
+        if new.is_dir():
+            mode |= stat.S_IRWXU  # or it could not be moved into place
+        _apply(new, mode, status)
+    else:
+        restrict(new, dataset, naming)
+    if new.is_dir():
+        for path in new.iterdir():
+            inherit(path, old / path.name, dataset, naming)
+
+
+def restrict(path: Path, dataset: Path, naming: Naming) -> None:
+    """Close `path` to those who cannot read `dataset`, if there is one."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        allowed = _allowed_bits(dataset, naming)
+        if allowed != EVERYONE:
+            _apply(path, stat.S_IMODE(path.stat().st_mode) & allowed, dataset.stat())
+
+
+def _allowed_bits(dataset: Path, naming: Naming) -> int:
+    """Return a mask that takes all rights from the group or the others if they cannot read the dataset."""
+    mode = dataset.stat().st_mode
+    allowed = EVERYONE
+    group_needs = stat.S_IRGRP
+    others_need = stat.S_IROTH
+    if stat.S_ISDIR(mode):
+        group_needs = stat.S_IXGRP
+        others_need = stat.S_IXOTH
+        for pattern in (*naming.folder_data, "part-00000-of-*"):
+            for path in dataset.glob(pattern):
+                allowed &= _allowed_bits(path, naming)
+    if not mode & group_needs:
+        allowed &= ~stat.S_IRWXG
+    if not mode & others_need:
+        allowed &= ~stat.S_IRWXO
+    return allowed
+
+
+def _apply(path: Path, mode: int, owner: os.stat_result) -> None:
+    with suppress(OSError):  # only root can give a file away
+        os.chown(path, owner.st_uid, -1)
+    with suppress(OSError):
+        os.chown(path, -1, owner.st_gid)
+    if path.stat().st_gid != owner.st_gid:  # another group gets no more than everyone had
+        others_as_group = (mode & stat.S_IRWXO) << 3
+        mode &= ~stat.S_IRWXG | others_as_group
+    with suppress(OSError):  # some network disks have no modes
+        path.chmod(mode)
 
 
 @contextmanager
@@ -90,7 +149,7 @@ class Staging:
         """Close the folder to those who cannot read the datasets that it will replace."""
         self.folder.mkdir(parents=True, exist_ok=True)
         for name in names:
-            permissions.restrict(self.folder, self.destination.with_name(name), self._naming)
+            restrict(self.folder, self.destination.with_name(name), self._naming)
 
     def check_free(self, names: Sequence[str], *, overwrite: bool) -> None:
         """Refuse to replace what has these names, unless that is asked for and it is a dataset."""
@@ -141,7 +200,7 @@ class Staging:
             mains = [name]
         parent = self.destination.parent
         for main in mains:
-            permissions.inherit(self.out / name, parent / name, parent / main, self._naming)
+            inherit(self.out / name, parent / name, parent / main, self._naming)
 
     def _move_into_place(self) -> None:
         """Carry out the plan in `ready`. Each step can be repeated after a crash."""

@@ -8,19 +8,19 @@ import numpy as np
 import xxhash
 
 from anyrec.errors import StorageError, wrap_os_errors
-from anyrec.formats.listing.reading import WAITING_READS, read_each, read_file, version_of
+from anyrec.formats.listing.rows import WAITING_READS, read_each, read_file, version_of
 from anyrec.formats.members import Members
 from anyrec.formats.registry import one_file
 from anyrec.keys import ByteKeys
 from anyrec.layouts.names import is_litter, is_only_a_split
+from anyrec.layouts.patterns import names_of
 from anyrec.layouts.stems import mains_of
-from anyrec.layouts.templates import names_of
 from anyrec.schema import Array, evenly_spaced
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import file_system, with_retries
-from anyrec.storage.image_folder import ImageFolder, cached_listing
+from anyrec.storage.local import Entry, visible_entries, walk
+from anyrec.storage.paths import ImageFolder, cached_listing
 from anyrec.storage.remote import joined_url
-from anyrec.storage.walk import Entry, visible_entries, walk
 from anyrec.threads import Pool
 
 SIZED_FILES = 16

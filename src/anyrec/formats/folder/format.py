@@ -5,13 +5,12 @@ from pathlib import Path
 
 from anyrec.errors import FormatError, wrap_os_errors
 from anyrec.formats.base import Format
-from anyrec.formats.container import Container
-from anyrec.formats.dialect import Dialect, Evidence, Strength
+from anyrec.formats.dialect import Container, Dialect, Evidence, Strength
 from anyrec.schema import Options
 from anyrec.sources.base import Source
 from anyrec.storage.file import File
-from anyrec.storage.image_folder import ImageFolder
 from anyrec.storage.naming import Naming
+from anyrec.storage.paths import ImageFolder
 
 
 class FolderFormat(Format[Container]):
@@ -33,7 +32,7 @@ class FolderFormat(Format[Container]):
         return Folder(file)
 
     def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.shared.trees import Tree
+        from anyrec.formats.trees.dialect import Tree
 
         return [Tree("images")]
 
@@ -72,8 +71,8 @@ class Rows(Dialect):
         return Evidence(Strength.FALLBACK, "it is named like a list of files")
 
     def open(self, container: ListFile, options: Options) -> Source:
-        from anyrec.formats.listing.pack_spec import PackSpec
-        from anyrec.formats.listing.reading import RowSource
+        from anyrec.formats.listing.lists import PackSpec
+        from anyrec.formats.listing.rows import RowSource
 
         if container.file.remote:
             raise FormatError(

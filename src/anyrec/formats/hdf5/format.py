@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from anyrec.formats.arrays import Arrays
+from anyrec.formats.base import RepairRequest, Salvage, WritableFormat
 from anyrec.formats.dialect import Dialect, Imposed
-from anyrec.formats.salvage import RepairRequest, Salvage
-from anyrec.formats.shared.arrays import Arrays
-from anyrec.formats.shared.dloc import DLoc
+from anyrec.formats.dloc import DLoc
 from anyrec.formats.variables import Variable
-from anyrec.formats.writable import WritableFormat
-from anyrec.metadata.table import Metadata
+from anyrec.metadata import Metadata
 from anyrec.schema import Options
 from anyrec.sources.base import Source
 from anyrec.storage.file import File
@@ -33,17 +32,17 @@ class _Hdf5Based(WritableFormat["Hdf5"]):
         return Hdf5(file, matlab=self.is_matlab)
 
     def salvage(self, file: File, request: RepairRequest) -> Salvage:
-        from anyrec.formats.hdf5.repair import salvage
+        from anyrec.formats.hdf5.reader import salvage
 
         return salvage(file, matlab=self.is_matlab)
 
     def read_metadata(self, container: "Hdf5") -> Metadata | None:
-        from anyrec.formats.hdf5.native import read_metadata
+        from anyrec.formats.hdf5.writer import read_metadata
 
         return read_metadata(container)
 
     def inline_fields(self, container: "Hdf5", metadata: Metadata, options: Options) -> Source:
-        from anyrec.formats.hdf5.native import inline_fields
+        from anyrec.formats.hdf5.writer import inline_fields
 
         return inline_fields(container, metadata)
 
@@ -63,8 +62,7 @@ class Hdf5Format(_Hdf5Based):
         return any(file.peek(offset, len(SIGNATURE)) == SIGNATURE for offset in USER_BLOCK_SIZES)
 
     def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.hdf5.groups import Groups
-        from anyrec.formats.hdf5.template import PathTemplate
+        from anyrec.formats.hdf5.paths import Groups, PathTemplate
 
         return [Arrays(), DLoc(), Groups(), PathTemplate()]
 
@@ -101,6 +99,6 @@ class Mat73Format(_Hdf5Based):
         return [Arrays(), DLoc()]
 
     def sinks(self) -> Sequence[type[Sink]]:
-        from anyrec.formats.hdf5.matlab_writer import MatSink
+        from anyrec.formats.hdf5.writer import MatSink
 
         return [MatSink]

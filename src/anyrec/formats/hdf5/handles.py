@@ -1,9 +1,10 @@
-"""Keeps HDF5 files open, and follows their links to other files."""
+"""Keeps HDF5 files open, checks their heaps before HDF5 parses them, and follows their links to other files."""
 
 import atexit
 import io
 import os
 import posixpath
+import struct
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -14,9 +15,13 @@ from typing import Any, NamedTuple, NoReturn
 import h5py
 
 from anyrec.errors import DataError, FormatError, with_location, wrap_parse_errors
-from anyrec.formats.hdf5.heaps import CheckedStream
 from anyrec.storage.file import File
-from anyrec.storage.forks import close_hdf5_streams
+from anyrec.storage.workarounds import close_hdf5_streams
+
+SIGNATURE = b"GCOL\1"
+_HEAD = struct.Struct("<H6xI4x")  # of a heap and of each object in it: a number, and the low half of a size
+_FREE_SPACE = 0  # the number of the object that stands for it
+_ALIGNMENT = 8
 
 MAX_KEPT = 32  # each has caches of some megabytes
 MAX_KEPT_NODES = 64
@@ -24,6 +29,46 @@ MAX_LINKS = 16
 
 _kept: deque[weakref.ref["Handle"]] = deque()
 atexit.register(close_hdf5_streams)
+
+
+class CheckedStream:
+    """Is the file object that h5py reads from. `valid_heaps` remembers the offsets of the heaps that have passed."""
+
+    def __init__(self, file: File, stream: io.BufferedReader, valid_heaps: set[int]) -> None:
+        self._file = file
+        self._stream = stream
+        self._valid_heaps = valid_heaps
+        self.read = stream.read
+        self.seek = stream.seek
+        self.tell = stream.tell
+
+    def readinto(self, buffer: Any) -> int:
+        """Fill the buffer, and raise a DataError if it holds the start of a damaged heap."""
+        offset = self.tell()
+        size = self._stream.readinto(buffer)
+        if size < _HEAD.size or offset in self._valid_heaps:
+            return size
+        if bytes(memoryview(buffer)[: len(SIGNATURE)]) == SIGNATURE:
+            _, heap_size = _HEAD.unpack_from(buffer)
+            _check_heap(self._file, offset, heap_size)
+            self._valid_heaps.add(offset)
+        return size
+
+
+def _check_heap(file: File, offset: int, heap_size: int) -> None:
+    if offset + heap_size > file.size:
+        raise DataError(f"the heap at offset {offset} is cut short. `anyrec repair` saves the other samples")
+    heap = file.read(offset, heap_size)
+    at = _HEAD.size
+    while at + _HEAD.size <= len(heap):
+        number, size = _HEAD.unpack_from(heap, at)
+        if number == _FREE_SPACE:
+            step = size  # which counts its own head
+        else:
+            step = _HEAD.size + size + -size % _ALIGNMENT
+        at += step
+        if not step or at > len(heap):
+            raise DataError(f"the heap at offset {offset} is damaged. `anyrec repair` saves the other samples")
 
 
 class Opened:

@@ -1,10 +1,11 @@
-"""Reads lists of files: im2rec's `.lst`, and lines of cells such as CSV and TSV."""
+"""Reads lists of files: im2rec's `.lst`, and lines of cells such as CSV."""
 
 import csv
+import dataclasses
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -16,7 +17,8 @@ import numpy as np
 from anyrec.codecs.irheader import EXACT_UP_TO
 from anyrec.errors import DataError, with_location
 from anyrec.formats.listing.columns import Column
-from anyrec.schema import Key
+from anyrec.roles import Role
+from anyrec.schema import Key, Options
 
 TITLE_LINES = 50
 # The ways in which blanks part cells. A caption or a path may hold some itself.
@@ -316,3 +318,23 @@ def unquoted(text: str, delimiter: str) -> list[str]:
 
 def _names(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
+
+
+@dataclasses.dataclass(frozen=True)
+class PackSpec:
+    """A folder, an archive or a list of files, and how to read it. It can be sent to another machine."""
+
+    source: Path
+    root: Path | None = None  # what a list's paths are relative to
+    field: str | None = None  # of the listed files
+    companions: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # a folder for each further field
+    roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)
+    suffixes: tuple[str, ...] = ()
+    spelling: Spelling = dataclasses.field(default_factory=Spelling)
+    fields: tuple[str, ...] = ()  # by default, all
+    options: Options = Options()  # noqa: RUF009
+    mix_splits: bool = False
+    outputs: tuple[str, ...] = ()  # real paths, which are no part of the source
+    known_classes: tuple[str, ...] | None = None  # their numbers are kept
+    new_classes: bool = True  # whether others may follow them
+    number_labels: bool = False  # whether a list's text labels are class names

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from anyrec.formats.base import RepairRequest, Salvage, WritableFormat
 from anyrec.formats.dialect import Dialect
-from anyrec.formats.lmdb import native
+from anyrec.formats.lmdb import writer
 from anyrec.formats.lmdb.pages import is_lmdb
 from anyrec.formats.lmdb.reader import DATA_NAME, REPAIR_NOTE, Lmdb
-from anyrec.formats.salvage import RepairRequest, Salvage
-from anyrec.formats.writable import WritableFormat
-from anyrec.metadata.table import SIDECAR_SUFFIX, Metadata
+from anyrec.metadata import SIDECAR_SUFFIX, Metadata
 from anyrec.schema import Options
 from anyrec.sources.base import Source
 from anyrec.storage.file import File
@@ -65,7 +64,7 @@ class LmdbFormat(WritableFormat[Lmdb]):
         return [NativeLmdbSink, *SINKS]
 
     def read_metadata(self, container: Lmdb) -> Metadata | None:
-        return native.read_metadata(container)
+        return writer.read_metadata(container)
 
     def inline_fields(self, container: Lmdb, metadata: Metadata, options: Options) -> Source | None:
-        return native.inline_fields(container, metadata)
+        return writer.inline_fields(container, metadata)

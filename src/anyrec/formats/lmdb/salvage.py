@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from anyrec.errors import DataError, FormatError
+from anyrec.formats.base import RepairReport
 from anyrec.formats.lmdb.pages import (
     BIG_VALUE,
     HEADER_SIZES,
@@ -23,7 +24,6 @@ from anyrec.formats.lmdb.pages import (
     read_meta,
     root_level,
 )
-from anyrec.formats.salvage import RepairReport
 from anyrec.keys import ByteKeys, as_key, offsets_of
 from anyrec.layouts.names import USUAL_KEYS
 from anyrec.progress import progress

@@ -1,27 +1,109 @@
-"""Writes LMDB databases."""
+"""Writes LMDB databases, with the main field under the sample's key, and reads their metadata back."""
 
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import repeat, starmap
 from pathlib import Path
+from typing import Any
 
-from anyrec.errors import DataError
-from anyrec.formats.lmdb.environment import open_lmdb, put_all
-from anyrec.formats.lmdb.native import EARLY_MANIFEST, block_key, value_key
-from anyrec.formats.lmdb.reader import DATA_NAME
-from anyrec.metadata.manifest import Manifest
-from anyrec.metadata.table import RESERVED, SIDECAR_SUFFIX
-from anyrec.schema import Kind
-from anyrec.writing.dialect_sink import DialectSink
+from anyrec.errors import DataError, StorageError
+from anyrec.formats.lmdb.reader import DATA_NAME, Lmdb
+from anyrec.formats.record_sources import Part, PartsSource
+from anyrec.metadata import RESERVED, SIDECAR_SUFFIX, Manifest, Metadata
+from anyrec.schema import Array, Field, Kind
+from anyrec.sources.base import Source
 from anyrec.writing.journal import Journal
-from anyrec.writing.sink import EncodedBatch, Places, Sink, Store, by_sample, main_first
+from anyrec.writing.sink import DialectSink, EncodedBatch, Places, Sink, Store, by_sample, main_first
+
+PAGES_PER_PUT = 16  # in the worst case, each put copies a whole path of the tree, and splits it
+SPARE_BYTES = 16 << 20
+
+EARLY_MANIFEST = f"{RESERVED}/early".encode()  # the manifest as of the first block
 
 MAX_KEY_BYTES = 511
 MAX_VALUE_BYTES = 2**31 - 1
 LARGEST_LEAF_VALUE = 8 << 10  # a larger one gets pages of its own, which never move
 
 Values = Mapping[str, Sequence[bytes]]  # of records, by the field that they hold
+
+
+@contextmanager
+def _wrap_lmdb_errors(folder: object) -> Iterator[None]:
+    import lmdb
+
+    try:
+        yield
+    except lmdb.Error as error:
+        raise StorageError(f"{folder}: {error}; is the disk full?") from error
+
+
+def open_lmdb(folder: Path, *, version: int = 0) -> Any:
+    """Open a database for writing. Version 0 is the on-disk format that every LMDB reads."""
+    import lmdb
+
+    folder.mkdir(exist_ok=True)
+    options: dict[str, Any] = {}
+    if int(lmdb.__version__.partition(".")[0]) >= 3:  # earlier releases write version 0, and have no such option
+        options["lib_version"] = version
+    with _wrap_lmdb_errors(folder):
+        return lmdb.open(str(folder), lock=False, map_size=1 << 20, readahead=False, **options)
+
+
+def put_all(env: Any, records: Sequence[tuple[bytes, bytes]], before_commit: Callable[[], None] = lambda: None) -> None:
+    """Put the records in one transaction. The map is grown first, as a full one would spoil it."""
+    pages = env.info()["last_pgno"] + 1 + PAGES_PER_PUT * len(records)
+    map_size = pages * env.stat()["psize"] + sum(len(value) for _, value in records) + SPARE_BYTES
+    with _wrap_lmdb_errors(env.path()):
+        env.set_mapsize(map_size)
+        with env.begin(write=True) as transaction:
+            for key, value in records:
+                # Appending fills pages better, and only declines a key that is out of order.
+                if not transaction.put(key, value, append=True):
+                    transaction.put(key, value)
+            before_commit()
+
+
+def block_key(first: int) -> bytes:
+    """Return the key of the sample table's block that starts at this position."""
+    return f"{RESERVED}/rows/{first:012d}".encode()
+
+
+def value_key(field_number: int, position: int) -> bytes:
+    """Return the key of a sample's value, for any field but the main one."""
+    return f"{RESERVED}/{field_number}/{position:012d}".encode()
+
+
+def read_metadata(db: Lmdb) -> Metadata | None:
+    """Return the metadata in the database, or in the sidecar of one that was written in another tool's dialect."""
+    text = db.get(RESERVED)
+    if text:
+        return Metadata.parse(db.file, text, lambda first, *_: db.get(block_key(first)) or b"")
+    if block_key(0) in db:
+        raise DataError(f"{db.file.name}: anyrec's record {RESERVED} is missing. `anyrec repair` saves what is valid")
+    return Metadata.beside(db.file)
+
+
+def inline_fields(db: Lmdb, metadata: Metadata) -> Source | None:
+    """Open the stored values of the fields that are no numbers."""
+    parts = {
+        field.name: Part(Field("bytes"), _rows(db, metadata, number), bytes)
+        for number, field in metadata.manifest.inline_fields.items()
+    }
+    if not parts:
+        return None
+    return PartsSource(db, parts)
+
+
+def _rows(db: Lmdb, metadata: Metadata, number: int) -> Array:
+    return db.remember(f"values {number}", lambda: db.keys.rows_of(_keys(metadata, number)))
+
+
+def _keys(metadata: Metadata, number: int) -> Iterator[bytes]:
+    if metadata.manifest.fields[number].name == metadata.manifest.main:
+        return metadata.stored_keys()
+    return (value_key(number, position) for position in range(len(metadata)))
 
 
 class LmdbSink(Sink):

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from anyrec.formats.arrays import Arrays
 from anyrec.formats.base import Format
 from anyrec.formats.dialect import Dialect
-from anyrec.formats.shared.arrays import Arrays
-from anyrec.formats.shared.dloc import DLoc
+from anyrec.formats.dloc import DLoc
 from anyrec.formats.variables import Variables
 from anyrec.storage.file import File
 from anyrec.storage.naming import Naming

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from anyrec.codecs.pixel_copies import MAX_CHANNELS
+from anyrec.codecs.images import MAX_CHANNELS
 from anyrec.errors import wrap_parse_errors
 from anyrec.formats.mat5.matrices import Matrix, MatrixHead, variables
 from anyrec.formats.variables import (

@@ -1,11 +1,13 @@
-"""Makes fields of a Parquet file's columns, with the Hub's images and class names."""
+"""Makes fields of a Parquet file's columns and partitions, with the Hub's images and class names."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import chain, pairwise, takewhile
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -15,26 +17,42 @@ from anyrec.codecs.image_files import file_type, orientation
 from anyrec.errors import DataError, FormatError, RefusedError, wrap_parse_errors
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.members import MODE_PROBES, role_of_pictures, usual_mode
-from anyrec.formats.parquet.footer import reading
-from anyrec.formats.parquet.partitions import partition_of
-from anyrec.formats.parquet.reader import Convert, Parquet, rows_of
+from anyrec.formats.parquet.reader import Convert, Parquet, reading, rows_of
 from anyrec.imaging.decoder import ONLY_A_PATH
 from anyrec.keys import ByteKeys, as_bytes, byte_keys
 from anyrec.lazy import cached_property
-from anyrec.metadata.manifest import Manifest
-from anyrec.metadata.table import SIDECAR_SUFFIX
+from anyrec.metadata import SIDECAR_SUFFIX, Manifest
 from anyrec.roles import checked
 from anyrec.schema import Array, Column, Columns, DecodeOptions, Field, Key, Options, Picture, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source
-from anyrec.sources.declared import Declared, leaves
 from anyrec.sources.facts import DialectHints, ReadCost, SourceInfo
+from anyrec.sources.options import Declared, leaves
 from anyrec.threads import SERIAL, Pool
+
+_FOLDER = re.compile(r"(\w+)=(.*)")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 KEY_COLUMN = "__key__"  # as the Hub names it in what it makes of WebDataset's shards
 HUB_METADATA = b"huggingface"
 OWN_METADATA = b"anyrec"  # how the images are read, for when the sidecar is missing
 OWN_ROLES = b"anyrec.roles"
 OVERHEAD_BYTES = 64
+
+
+def partition_of(path: str, columns: Collection[str]) -> dict[str, str | None]:
+    """Return the values that the folders right above a file name, but for the columns that it has itself.
+
+    They stay text, since one file's value does not tell the type of the others'.
+    """
+    inner_first = map(_FOLDER.fullmatch, reversed(path.split("/")[:-1]))
+    folders = reversed(list(filter(None, takewhile(bool, inner_first))))
+    return {folder[1]: _value(folder[2]) for folder in folders if folder[1] not in columns}
+
+
+def _value(text: str) -> str | None:
+    if text == _NULL:
+        return None
+    return unquote(text)
 
 
 class ColumnsDialect(Dialect):

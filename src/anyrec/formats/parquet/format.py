@@ -5,9 +5,9 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from anyrec.errors import UsageError
+from anyrec.formats.base import WritableFormat
 from anyrec.formats.dialect import Dialect
-from anyrec.formats.writable import WritableFormat
-from anyrec.metadata.table import SIDECAR_SUFFIX, Metadata
+from anyrec.metadata import SIDECAR_SUFFIX, Metadata
 from anyrec.schema import Options
 from anyrec.sources.base import Source
 from anyrec.storage.file import File

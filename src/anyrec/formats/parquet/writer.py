@@ -18,11 +18,10 @@ from anyrec.errors import DataError, UsageError
 from anyrec.formats.parquet.columns import HUB_METADATA, KEY_COLUMN, OWN_METADATA, OWN_ROLES, is_file_struct
 from anyrec.keys import ByteKeys, offsets_of, printable
 from anyrec.layouts.names import main_label, with_usual_roles
-from anyrec.metadata.manifest import FieldMeta, Manifest
-from anyrec.metadata.table import load_block
+from anyrec.metadata import FieldMeta, Manifest, load_block
 from anyrec.roles import spelled
 from anyrec.schema import Array, Kind
-from anyrec.sources.declared import leaves
+from anyrec.sources.options import leaves
 from anyrec.storage.local import LocalFile
 from anyrec.writing.journal import Journal
 from anyrec.writing.sink import EncodedBatch, Places, SidecarSink, Store, places_from

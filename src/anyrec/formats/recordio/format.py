@@ -4,15 +4,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from anyrec.formats.base import IndexReport
+from anyrec.formats.base import IndexReport, RepairRequest, Salvage, WritableFormat
 from anyrec.formats.dialect import Dialect
+from anyrec.formats.record_sources import Raw
 from anyrec.formats.recordio.frames import MAGIC_BYTES
 from anyrec.formats.recordio.reader import RecordIO, index_name
-from anyrec.formats.salvage import RepairRequest, Salvage
-from anyrec.formats.shared.raw import Raw
-from anyrec.formats.writable import WritableFormat
-from anyrec.metadata.manifest import Manifest
-from anyrec.metadata.table import SIDECAR_SUFFIX, Metadata
+from anyrec.metadata import SIDECAR_SUFFIX, Manifest, Metadata
 from anyrec.schema import Options
 from anyrec.sources.base import Source
 from anyrec.storage.file import File
@@ -50,10 +47,9 @@ class RecordIOFormat(WritableFormat[RecordIO]):
         return RecordIO(file, index)
 
     def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.recordio.dialects.im2rec import Detection, Im2rec
-        from anyrec.formats.recordio.dialects.insightface import InsightFace
-        from anyrec.formats.recordio.dialects.sagemaker import SageMaker
-        from anyrec.formats.shared.encoded import EncodedRecords
+        from anyrec.formats.record_values import EncodedRecords
+        from anyrec.formats.recordio.im2rec import Detection, Im2rec, SageMaker
+        from anyrec.formats.recordio.insightface import InsightFace
 
         return [Detection(), EncodedRecords(), Im2rec(), InsightFace(), Raw(), SageMaker()]
 
@@ -63,7 +59,7 @@ class RecordIOFormat(WritableFormat[RecordIO]):
         native.refuse_lost_sidecar(container)
 
     def check(self, container: RecordIO, options: Options) -> Iterator[str]:
-        from anyrec.formats.recordio.checks import index_against_data
+        from anyrec.formats.recordio.indexing import index_against_data
 
         if not options.index:
             yield from index_against_data(container)
@@ -74,12 +70,12 @@ class RecordIOFormat(WritableFormat[RecordIO]):
         return salvage(file, request)
 
     def build_index(self, file: File, target: Path | None, keys: Literal["count", "id"] | None) -> IndexReport:
-        from anyrec.formats.recordio.build_index import build_index
+        from anyrec.formats.recordio.indexing import build_index
 
         return build_index(file, target, keys)
 
     def sinks(self) -> Sequence[type[Sink]]:
-        from anyrec.formats.recordio.dialects.insightface import InsightFaceSink
+        from anyrec.formats.recordio.insightface import InsightFaceSink
         from anyrec.formats.recordio.writer import RecSink
 
         return [RecSink, InsightFaceSink]

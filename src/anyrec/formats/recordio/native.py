@@ -7,11 +7,10 @@ import numpy as np
 from anyrec.codecs import irheader
 from anyrec.errors import DataError
 from anyrec.formats.dialect import mostly
-from anyrec.formats.recordio.dialects.insightface import METADATA_BYTES, InsightFace, is_metadata
 from anyrec.formats.recordio.frames import HEAD, MAGIC_BYTES, Checksums, checked_records, read_record
+from anyrec.formats.recordio.insightface import METADATA_BYTES, InsightFace, is_metadata
 from anyrec.formats.recordio.reader import RecordIO
-from anyrec.metadata.manifest import Manifest
-from anyrec.metadata.table import SIDECAR_SUFFIX, Metadata
+from anyrec.metadata import SIDECAR_SUFFIX, Manifest, Metadata
 from anyrec.schema import Array, Columns, Field
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.views import Selected

@@ -11,8 +11,7 @@ import numpy as np
 from anyrec.codecs import irheader
 from anyrec.formats.recordio.frames import frames
 from anyrec.formats.recordio.reader import index_name
-from anyrec.metadata.manifest import NATIVE_DIALECT, Manifest
-from anyrec.metadata.table import SIDECAR_SUFFIX
+from anyrec.metadata import NATIVE_DIALECT, SIDECAR_SUFFIX, Manifest
 from anyrec.schema import Array, Kind, kind_of
 from anyrec.writing.journal import Journal
 from anyrec.writing.sink import EncodedBatch, Places, SidecarSink, Store, main_first, places_from

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from anyrec.formats.base import RepairRequest, Salvage, SalvagedContainer, WritableFormat
 from anyrec.formats.dialect import Dialect
-from anyrec.formats.salvage import RepairRequest, Salvage, SalvagedContainer
-from anyrec.formats.writable import WritableFormat
-from anyrec.metadata.table import SIDECAR_SUFFIX, Metadata
+from anyrec.metadata import SIDECAR_SUFFIX, Metadata
 from anyrec.schema import Options
 from anyrec.sources.base import Source
 from anyrec.storage.file import File
@@ -40,8 +39,8 @@ class TarFormat(WritableFormat["Tar"]):
         return Tar(file)
 
     def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.shared.raw import Raw
-        from anyrec.formats.shared.trees import Tree
+        from anyrec.formats.record_sources import Raw
+        from anyrec.formats.trees.dialect import Tree
 
         return [Tree("archive"), Raw()]
 
@@ -49,7 +48,7 @@ class TarFormat(WritableFormat["Tar"]):
         return self.dialects()[:1]
 
     def check_detectable(self, container: "Tar") -> None:
-        from anyrec.formats.tar.marks import refuse_lost_sidecar
+        from anyrec.formats.tar.reader import refuse_lost_sidecar
 
         refuse_lost_sidecar(container)
 

@@ -10,9 +10,8 @@ from urllib.parse import quote
 import numpy as np
 
 from anyrec.codecs.image_files import file_type
-from anyrec.formats.tar.index import BLOCK, END_BYTES
-from anyrec.formats.tar.marks import MARK, header_of
-from anyrec.metadata.manifest import Manifest
+from anyrec.formats.tar.reader import BLOCK, END_BYTES, MARK, header_of
+from anyrec.metadata import Manifest
 from anyrec.schema import Kind
 from anyrec.writing.fields import EncodedColumn
 from anyrec.writing.journal import Journal

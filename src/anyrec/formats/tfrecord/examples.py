@@ -14,15 +14,12 @@ from anyrec.errors import DataError, FormatError
 from anyrec.formats.dialect import Dialect, Evidence, Strength, mostly
 from anyrec.formats.members import role_of_pictures, usual_mode
 from anyrec.formats.record_sources import RecordsBase
-from anyrec.formats.tfrecord.features import Feature
-from anyrec.formats.tfrecord.reader import TfRecord
-from anyrec.formats.tfrecord.survey import Use
-from anyrec.formats.tfrecord.tfds import Description
+from anyrec.formats.tfrecord.features import Description, Feature, Use
+from anyrec.formats.tfrecord.format import TfRecord
 from anyrec.schema import Array, Columns, DecodeOptions, Options, columns_of, evenly_spaced
 from anyrec.sources.base import Fields, Source
-from anyrec.sources.declared import Declared
-from anyrec.sources.facts import DialectHints, SourceInfo
-from anyrec.sources.field_names import is_named_by
+from anyrec.sources.facts import DialectHints, SourceInfo, is_named_by
+from anyrec.sources.options import Declared
 from anyrec.threads import Pool
 
 PROBES = 32

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from anyrec.formats.base import Format
-from anyrec.formats.container import Container
-from anyrec.formats.dialect import Dialect
-from anyrec.formats.salvage import RepairRequest, Salvage, SalvagedContainer
+from anyrec.formats.base import Format, RepairRequest, Salvage, SalvagedContainer
+from anyrec.formats.dialect import Container, Dialect
 from anyrec.schema import Options
 from anyrec.storage.file import File
 from anyrec.storage.inflated import compression_of
@@ -38,8 +36,8 @@ class ZipFormat(Format[Container]):
         return Zip(file)
 
     def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.shared.raw import Raw
-        from anyrec.formats.shared.trees import Tree
+        from anyrec.formats.record_sources import Raw
+        from anyrec.formats.trees.dialect import Tree
 
         return [Tree("archive"), Raw()]
 

@@ -1,11 +1,13 @@
 """A zip file as a table of its members, which are read without `zipfile`'s lock."""
 
 import posixpath
+import re
 import stat
 import struct
 import zipfile
+import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import deflate
@@ -14,14 +16,17 @@ import numpy as np
 from anyrec.codecs.limits import MAX_INFLATED
 from anyrec.errors import DataError, FormatError, with_location, wrap_parse_errors
 from anyrec.formats.members import Members, empty_among
-from anyrec.formats.zip.names import paths_of, stored_name
 from anyrec.keys import ByteKeys
 from anyrec.layouts.names import is_litter
-from anyrec.layouts.templates import names_of
+from anyrec.layouts.patterns import names_of
 from anyrec.schema import Array
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File
-from anyrec.storage.slices import Slice
+from anyrec.storage.inflated import Slice
+
+UTF8 = 1 << 11  # a flag
+UNICODE_PATH = 0x7075  # an extra field
+_PAIRS = re.compile(rb"[\x81-\xfe].", re.DOTALL)  # what may be one character in Shift JIS, GBK or Big5
 
 ENCRYPTED = 1  # a flag
 SIGNATURE = b"PK\3\4"
@@ -32,6 +37,51 @@ _MAX_LOCAL_HEADER = _LOCAL_HEADER.size + 2 * 0xFFFF
 _OTHER_METHODS = {1: "Shrink", 6: "Implode", 9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
 
 Listed = tuple[str, zipfile.ZipInfo]
+
+
+def stored_name(info: zipfile.ZipInfo) -> bytes:
+    """Return the bytes that the zip's list has for a member's name."""
+    if info.flag_bits & UTF8:
+        return info.orig_filename.encode()
+    return info.orig_filename.encode("cp437")
+
+
+def paths_of(infos: Sequence[zipfile.ZipInfo], where: str) -> list[str]:
+    """Return the members' paths, with slashes. Some tools put backslashes between folders."""
+    names = list(map(_best_name, infos))
+    has_backslashes = any(b"/" not in name and b"\\" in _PAIRS.sub(b"", name) for name in names)
+    return [_path(name, where, has_backslashes=has_backslashes).removeprefix("./") for name in names]
+
+
+def _best_name(info: zipfile.ZipInfo) -> bytes:
+    """Prefer the Unicode Path field, unless its checksum shows that the member was renamed since."""
+    name = stored_name(info)
+    extra = info.extra
+    while len(extra) >= 4:
+        kind, size = struct.unpack_from("<HH", extra)
+        if kind == UNICODE_PATH and size > 5 and extra[4:9] == struct.pack("<BI", 1, zlib.crc32(name)):
+            return extra[9 : 4 + size]
+        extra = extra[4 + size :]
+    return name
+
+
+def _path(name: bytes, where: str, *, has_backslashes: bool) -> str:
+    try:
+        return name.decode().replace("\\", "/")  # most tools write UTF-8 without saying so
+    except UnicodeError:
+        pass
+    if has_backslashes and b"/" not in name:
+        if name.count(b"\\") != _PAIRS.sub(b"", name).count(b"\\"):
+            raise FormatError(f"{where}: in {name!r}, a backslash may end a folder or a character; unpack it")
+        name = name.replace(b"\\", b"/")
+    return "/".join(map(_decoded, name.split(b"/")))  # one by one, so that a folder's name is the same for all
+
+
+def _decoded(part: bytes) -> str:
+    try:
+        return part.decode()
+    except UnicodeError:
+        return part.decode("cp437")
 
 
 class Zip(Members):

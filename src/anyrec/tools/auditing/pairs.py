@@ -6,8 +6,7 @@ import numpy as np
 
 from anyrec.keys import Lookup
 from anyrec.schema import Array
-from anyrec.tools.auditing.near_duplicates import near_pairs
-from anyrec.tools.auditing.scan import DatasetScan
+from anyrec.tools.auditing.scan import DatasetScan, near_pairs
 
 Pairs = dict[tuple[int, int], float | None]  # two positions, and their distance or None for the very same content
 

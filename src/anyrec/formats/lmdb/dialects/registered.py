@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 
 from anyrec.formats.dialect import Dialect, Imposed
-from anyrec.formats.lmdb.dialects.ase import Ase
-from anyrec.formats.lmdb.dialects.basicsr import BasicSr, BasicSrSink
-from anyrec.formats.lmdb.dialects.caffe import Caffe, CaffeSink
-from anyrec.formats.lmdb.dialects.images import Images
-from anyrec.formats.lmdb.dialects.scene_text import SceneText, SceneTextSink
-from anyrec.formats.lmdb.dialects.segm import Segm
-from anyrec.formats.lmdb.dialects.serialised import Folder, FolderSink, SerialisedRecords, Tensorpack
-from anyrec.formats.lmdb.dialects.stylegan2 import StyleGan2
-from anyrec.formats.lmdb.dialects.template import KeyTemplate
+from anyrec.formats.lmdb.dialects.images import BasicSr, BasicSrSink, Segm
+from anyrec.formats.lmdb.dialects.numbered import SceneText, SceneTextSink, StyleGan2
+from anyrec.formats.lmdb.dialects.serialised import (
+    Ase,
+    Caffe,
+    CaffeSink,
+    Folder,
+    FolderSink,
+    SerialisedRecords,
+    Tensorpack,
+)
+from anyrec.formats.lmdb.dialects.template import Images, KeyTemplate
 from anyrec.formats.lmdb.reader import Lmdb
 from anyrec.formats.lmdb.writer import LmdbDialectSink
-from anyrec.formats.shared.raw import Raw
+from anyrec.formats.record_sources import Raw
 from anyrec.schema import Options
 
 DIALECTS = (

@@ -1,4 +1,4 @@
-"""LMDBs of serialised Python values: Folder2LMDB's pairs, tensorpack's lists, and records of any kind."""
+"""LMDBs with a serialised value for each sample: Python's pairs and records, ASE's structures and Caffe's Datums."""
 
 import pickle
 from collections.abc import Sequence
@@ -8,24 +8,36 @@ from typing import Any, ClassVar
 import numpy as np
 
 from anyrec.codecs import unpickle, values
-from anyrec.codecs.encodings import IMAGE, SERIALISED, infer_encoding
+from anyrec.codecs.encodings import ANNOTATED_DATUM, DATUM, IMAGE, SERIALISED, Encoding, infer_encoding
 from anyrec.codecs.image_files import file_type
-from anyrec.errors import DataError
+from anyrec.codecs.protobuf import annotated_datum, datum, encoded_datum
+from anyrec.codecs.values import from_ase
+from anyrec.errors import DataError, wrap_parse_errors
 from anyrec.formats.dialect import Dialect, Evidence, Strength, mostly
-from anyrec.formats.lmdb.dialects.bookkeeping import with_other_records
-from anyrec.formats.lmdb.dialects.ordering import first_key, sample_probes, sample_rows
+from anyrec.formats.lmdb.dialects.samples import (
+    check_count,
+    data_rows,
+    first_key,
+    rows_named,
+    sample_probes,
+    sample_rows,
+    with_other_records,
+)
 from anyrec.formats.lmdb.dialects.template import has_template
 from anyrec.formats.lmdb.reader import Lmdb
 from anyrec.formats.lmdb.writer import LmdbDialectSink, Values
 from anyrec.formats.record_sources import RecordSource
 from anyrec.formats.record_values import value_source
-from anyrec.metadata.manifest import Manifest
-from anyrec.schema import Options, Picture
+from anyrec.metadata import Manifest
+from anyrec.schema import Array, Options, Picture
 from anyrec.sources.base import Source
-from anyrec.writing.dialect_sink import images_of
-from anyrec.writing.sink import EncodedBatch
+from anyrec.writing.sink import CHANNELS, EncodedBatch, images_of
 
 PICKLE_PROTOCOL = 4
+
+ZLIB_START = b"\x78"
+# fairchem's older writer spelled these as nested lists.
+ARRAYS = ("numbers", "positions", "cell", "pbc", "forces", "stress", "tags", "masses", "momenta", "magmoms", "charges")
 
 
 def _file(value: Any) -> bytes | None:
@@ -157,3 +169,82 @@ class FolderSink(LmdbDialectSink):
         self.pending.append((b"__keys__", pickle.dumps(keys, PICKLE_PROTOCOL)))
         self.pending.append((b"__len__", pickle.dumps(len(keys), PICKLE_PROTOCOL)))
         super().finish(manifest)
+
+
+def _row(record: bytes) -> dict[str, Any]:
+    row = dict(from_ase(record).items())
+    for name in ARRAYS:
+        if isinstance(row.get(name), list):
+            row[name] = np.array(row[name])
+    return row
+
+
+def _rows(db: Lmdb) -> Array:
+    with wrap_parse_errors(f"{db.file.name}: nextid or deleted_ids"):
+        deleted = set()
+        listed = db.get("deleted_ids")
+        if listed:
+            deleted = set(from_ase(listed))
+        numbers = range(1, from_ase(db.get("nextid") or b""))
+    check_count(db, len(numbers) - len(deleted), len(db), "nextid")
+    return rows_named(db, (b"%d" % number for number in numbers if number not in deleted), "nextid")
+
+
+class Ase(Dialect):
+    """Compressed JSON rows under ids from 1, of which `deleted_ids` names those that are gone."""
+
+    name = "ase"
+
+    def detect(self, container: Lmdb) -> Evidence | None:
+        next_id = container.get("nextid")
+        if next_id and next_id.startswith(ZLIB_START):
+            return Evidence(Strength.MARKED, "a zlib-compressed nextid")
+        return None
+
+    def open(self, container: Lmdb, options: Options) -> Source:
+        rows = container.remember("ase", lambda: _rows(container))
+        return with_other_records(container, RecordSource(container, _row, rows))
+
+
+class Caffe(Dialect):
+    """Each value is a Datum: an image or an array, and a label. Caffe-SSD's has boxes too."""
+
+    name = "caffe"
+
+    def detect(self, container: Lmdb) -> Evidence | None:
+        encoding = infer_encoding(sample_probes(container))
+        if encoding in (Encoding(DATUM), Encoding(ANNOTATED_DATUM)):
+            return Evidence(Strength.FITS, f"values are {encoding}")
+        return None
+
+    def open(self, container: Lmdb, options: Options) -> Source:
+        decode = datum
+        if infer_encoding(sample_probes(container)).content == ANNOTATED_DATUM:
+            decode = annotated_datum
+        return with_other_records(container, RecordSource(container, decode, data_rows(container)))
+
+
+class CaffeSink(LmdbDialectSink):
+    """Writes encoded Datums under numbered keys, as `convert_imageset` does."""
+
+    dialect = "caffe"
+    needs: ClassVar = {"image": "bytes", "label": "number"}
+
+    @staticmethod
+    def key_of(position: int, key: bytes, field: str) -> bytes:
+        return b"%08d_%s" % (position, key)
+
+    @staticmethod
+    def stored_value(record: bytes) -> bytes:
+        return bytes(datum(record)["image"].data)
+
+    def values(self, batch: EncodedBatch) -> Values:
+        if batch.positions.stop > 10**8:
+            raise DataError("Caffe's eight-digit keys keep the order of 100 million samples at most; write shards")
+        files, heads = images_of(batch)
+        labels = self.labels(batch, -(2**31), 2**31 - 1)
+        datums = [
+            encoded_datum(file, CHANNELS.get(head.mode, 3), head.height, head.width, label)
+            for file, head, label in zip(files, heads, labels, strict=True)
+        ]
+        return {"image": datums}

@@ -1,4 +1,4 @@
-"""LMDBs whose keys follow a template, such as `image-000001` beside `label-000001`."""
+"""LMDBs of no known convention, whose keys follow a template or whose values are bare image files."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,28 +7,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from anyrec.codecs.encodings import NUMBER, TEXT, encoding_of, infer_encoding
+from anyrec.codecs.encodings import IMAGE, NUMBER, TEXT, Encoding, encoding_of, infer_encoding
 from anyrec.errors import DataError
 from anyrec.formats.dialect import Dialect, Evidence, Strength
-from anyrec.formats.lmdb.dialects.bookkeeping import bookkeeping_rows, with_other_records
-from anyrec.formats.lmdb.dialects.ordering import (
+from anyrec.formats.lmdb.dialects.samples import (
+    bookkeeping_rows,
     check_stated_counts,
     data_rows,
     metadata,
     rows_named,
     sample_probes,
     sample_rows,
+    with_other_records,
 )
 from anyrec.formats.lmdb.reader import Lmdb
-from anyrec.formats.record_values import value_source
-from anyrec.formats.template_source import WithLabels, template_source
+from anyrec.formats.record_sources import Part, PartsSource
+from anyrec.formats.record_values import WithLabels, template_source, value_source
 from anyrec.keys import ByteKeys, as_bytes
 from anyrec.layouts.decide import AmbiguousError, ChoiceError, listed
-from anyrec.layouts.key_splits import Splits, labels_of, largest_split, meant_splits, names_in, splits_among
 from anyrec.layouts.keys import Stored, record_pattern
-from anyrec.layouts.splits import training_first
-from anyrec.layouts.templates import TEMPLATE_DIALECT, Template, apply_pattern, text_of
-from anyrec.schema import Array, Key, Options, evenly_spaced
+from anyrec.layouts.patterns import TEMPLATE_DIALECT, Template, apply_pattern, text_of
+from anyrec.layouts.splits import Splits, labels_of, largest_split, meant_splits, names_in, splits_among, training_first
+from anyrec.schema import Array, Field, Key, Options, evenly_spaced
 from anyrec.sources.base import Source
 
 _NUMBERED = re.compile(rb"([A-Za-z_./:# -]*)(\d+)([A-Za-z_./:# -]*(?:\.\w+)?)")
@@ -205,3 +205,22 @@ def _named_pattern(db: Lmdb, options: Options) -> str | None:
     if 10 * max(counts) < 9 * len(template):
         raise AmbiguousError(f"{db.file.name}: the named databases {listed(names)} have different keys", apart)
     return pattern
+
+
+class Images(Dialect):
+    """Each value is an image file."""
+
+    name = "images"
+
+    def detect(self, container: Lmdb) -> Evidence | None:
+        encoding = infer_encoding(sample_probes(container))
+        if encoding.content == IMAGE and not has_template(container):
+            return Evidence(Strength.LOOKS, f"values are {encoding}")
+        return None
+
+    def open(self, container: Lmdb, options: Options) -> Source:
+        encoding = infer_encoding(sample_probes(container))
+        if encoding.content != IMAGE:
+            encoding = Encoding(IMAGE)
+        images = Part(Field("picture"), sample_rows(container), encoding.decoder())
+        return with_other_records(container, PartsSource(container, {"image": images}))

@@ -1,1 +1,0 @@
-"""Reads the usual annotations of objects as fields with roles."""

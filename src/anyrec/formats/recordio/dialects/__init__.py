@@ -1,1 +1,0 @@
-"""The conventions by which datasets are stored in RecordIO."""

@@ -1,1 +1,0 @@
-"""Holds the dialects that several formats have."""

@@ -1,0 +1,1 @@
+"""Folders, tars and zips as trees of files, with their tables and annotations."""

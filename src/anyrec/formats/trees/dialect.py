@@ -1,0 +1,185 @@
+"""The dialect of folders, tars and zips, which asks `layouts` what their files are and keeps the answer."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+import xxhash
+
+from anyrec.errors import FormatError
+from anyrec.formats.dialect import Dialect, Evidence, Strength
+from anyrec.formats.members import Members
+from anyrec.formats.registry import container_of, naming
+from anyrec.formats.trees import annotations
+from anyrec.formats.trees.annotations import YAML, with_objects
+from anyrec.formats.trees.lists import TreeLists
+from anyrec.formats.trees.source import Nested, tree_source
+from anyrec.formats.trees.tables import by_files, without_files
+from anyrec.layouts.decide import ChoiceError
+from anyrec.layouts.names import SPLITS, is_note, unlike_classes
+from anyrec.layouts.patterns import Pattern, names_of
+from anyrec.layouts.splits import classes_by_split, numbered
+from anyrec.layouts.stems import archives_among
+from anyrec.layouts.trees import IN_EMPTY_FOLDER, Layout, Request, read_tree
+from anyrec.schema import Array, Options
+from anyrec.sources.base import Source
+from anyrec.storage.file import File
+
+MAX_NAMED = 100
+FEW_IN_A_FOLDER = 12  # more are named by their folder
+
+
+class Tree(Dialect):
+    """Reads files as ImageFolder and WebDataset do, or folders as fields."""
+
+    takes_pattern = True
+
+    def __init__(self, name: str) -> None:
+        """Saved states hold the name, which is "images" for a folder and "archive" for the others."""
+        self.name = name
+
+    def detect(self, container: Members) -> Evidence:
+        return Evidence(Strength.FALLBACK, "files that share a stem are a sample, and folders are classes or fields")
+
+    def open(self, container: Members, options: Options) -> Source:
+        members = _unpacked(container.with_replaced())
+        lists = TreeLists(members, options)
+        if options.table and all(name.lower().endswith(".json") for name in options.table):
+            return annotations.open_coco(members, dict(map(lists.located, options.table)), options)
+        cards = [name for name in options.table if name.endswith(YAML)]
+        try:
+            source = _samples(members, replace(options, table=tuple(n for n in options.table if n not in cards)))
+        except ChoiceError as error:
+            if not options.chooses_samples:
+                error.choices = [*annotations.offers(members), *error.choices]
+            raise
+        return with_objects(source, members, options, list(map(lists.named, cards)))
+
+
+def _samples(members: Members, options: Options) -> Source:
+    lists = TreeLists(members, options)
+    tables = lists.chosen()
+    if tables:
+        return by_files(members, tables, options, open_tree)
+    if options.split in SPLITS["train"] and lists.held_out():
+        return without_files(members, lists.held_out(), options, open_tree(members, options))
+    if lists.leave_doubt():
+        raise lists.refusal(open_tree)
+    return open_tree(members, options)
+
+
+def _unpacked(members: Members) -> Members:
+    """Return the files with those of the archives that hold the samples."""
+    archives = members.remember("archives", lambda: np.array(archives_among(members.paths()), np.int64))
+    if len(archives):
+        return Nested(members, archives, _open_archive)
+    return members
+
+
+def open_tree(members: Members, options: Options, rows: Collection[int] | None = None) -> Source:
+    """Return the samples of a tree, or of those of its `rows` that a table names."""
+    request = Request(
+        members.file.name,
+        options.pattern,
+        options.split,
+        is_folder=members.is_folder,
+        keeps_top=members.format == "tar" and not members.archives,
+        rows=rows,
+        archives=frozenset(members.archives),
+        is_dataset=naming().is_data,
+    )
+    table = _laid_out(members, request)
+    about = json.loads(table["about"].item())
+    by_split = members.folders_beside(about["label_pattern"].partition("{")[0]) | about["by_split"]
+    if _is_a_class(about["lone_folder"], [options.classes, *by_split.values()]):
+        table = _laid_out(members, replace(request, lone_folder_is_class=True))
+        about = json.loads(table["about"].item())
+    labels, classes = numbered(table["labels"], about["classes"], by_split, options.classes)
+    if not about["classes"]:
+        classes = []
+    source = tree_source(members, table, about, labels, classes, options)
+    hints = replace(
+        source.info.hints,
+        sidecars=members.files[1:],
+        digest=about["digest"],
+        find_version=members.content_version,
+        numbers_classes=True,
+    )
+    others = {"beside": about["others"]} if members.is_folder else {"left_out": [*about["others"], *members.links]}
+    source.info = replace(source.info, hints=hints, split=about["split"], metadata=about["notes"], **others)
+    return source
+
+
+def _open_archive(file: File) -> Members:
+    container = container_of(file)
+    if not isinstance(container, Members):
+        raise FormatError(f"{file.name} is {container.format}, and no archive; open it by itself")
+    return container
+
+
+def _is_a_class(folder: str, known: list[Collection[str]]) -> bool:
+    """Tell whether the folder that holds all samples is one of the classes of other splits or shards."""
+    return any(folder in classes and len(classes) > 1 and not unlike_classes(classes) for classes in known)
+
+
+def _laid_out(members: Members, request: Request) -> dict[str, Array]:
+    def build() -> dict[str, Array]:
+        paths = members.paths()
+        return _as_arrays(members, paths, read_tree(paths, members.empty_folders, request))
+
+    rows = request.rows and xxhash.xxh3_64_hexdigest(np.array(sorted(request.rows)).tobytes())
+    asked = request.pattern, request.split, request.lone_folder_is_class, rows, len(members)
+    return members.remember_all(f"layout {asked!a}", build)
+
+
+def _as_arrays(members: Members, paths: list[str], layout: Layout) -> dict[str, Array]:
+    fields = layout.fields
+    rows = np.array([[sample.get(name, -1) for sample in layout.samples] for name in fields], np.int64)
+    is_unused = np.ones(len(paths) + 1, bool)
+    is_unused[rows] = False
+    used = {paths[row] for row in rows[rows >= 0].tolist()} if is_unused[:-1].any() else set()
+    others = [paths[row] for row in np.flatnonzero(is_unused[:-1]).tolist() if paths[row] not in used]
+    by_split = {}
+    if layout.label_pattern:
+        everything = [*paths, *(f"{folder}/{IN_EMPTY_FOLDER}" for folder in members.empty_folders)]
+        by_split = classes_by_split(Pattern(layout.label_pattern), everything)
+    about = {
+        "fields": fields,
+        "by": layout.by,
+        "classes": layout.classes,
+        "label_pattern": layout.label_pattern,
+        "lone_folder": layout.lone_folder,
+        "by_split": by_split,
+        "split": layout.split,
+        "notes": list(filter(is_note, others))[:MAX_NAMED],
+        "others": list(_summarised([path for path in others if not is_note(path)]))[:MAX_NAMED],
+        "digest": None,
+    }
+    if members.is_folder:  # saved states know a folder by its pictures' paths
+        about["digest"] = xxhash.xxh3_64_hexdigest(names_of([paths[row] for row in rows[0].tolist()]).blob.data)
+    numbers = {name: number for number, name in enumerate(layout.classes)}
+    keys = names_of(layout.keys)
+    return {
+        "about": np.array(json.dumps(about)),
+        "blob": keys.blob,
+        "bounds": keys.bounds,
+        "rows": rows,
+        "labels": np.array([numbers[label] for label in layout.labels], np.int64),
+    }
+
+
+def _summarised(paths: list[str], top: str = "") -> Iterator[str]:
+    """Name a few files themselves, and many by their folder."""
+    by_folder = defaultdict(list)
+    for path in paths:
+        folder, slash, _ = path.removeprefix(top).partition("/")
+        by_folder[top + folder + slash if slash else top].append(path)
+    for folder, own in sorted(by_folder.items()):
+        if len(own) <= FEW_IN_A_FOLDER:
+            yield from own
+        elif folder != top and len(by_folder) == 1:
+            yield from _summarised(own, folder)
+        else:
+            yield f"{len(own):,} files such as {own[0]}"

@@ -1,0 +1,1 @@
+"""The jobs behind `pack` and `convert`: their inputs, shards, commit and upload."""

@@ -1,1 +1,0 @@
-"""What anyrec stores with the data that it writes. docs/on-disk.md describes it."""

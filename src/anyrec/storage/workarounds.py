@@ -1,0 +1,322 @@
+"""What it takes to fork and to stop while libraries' threads run. Each part names its upstream cause.
+
+h5py holds its lock while it waits for that thread. If the collector ran there and found any h5py object, it would
+wait for the lock in turn. So automatic collection stops while a stream is open, and the readers collect instead.
+
+The fork waits for locks that the child could never get, and the child lets go of its parent's event loop.
+"""
+
+import atexit
+import concurrent.futures.thread  # noqa: F401  Its hook has to run after ours, since a remote read needs its lock.
+import gc
+import inspect
+import logging  # noqa: F401  Its hook has to run after ours, since imports need its lock.
+import os
+import selectors
+import sys
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, TypeVar
+
+from anyrec.storage.filesystems import CONNECTIONS
+from anyrec.threads import is_pool_thread, jobs, resting, result_of, sleep
+
+MAX_WAIT = 20  # seconds
+MAX_WAIT_FOR_JOBS = 10
+
+_during_fork = threading.local()
+
+Result = TypeVar("Result")
+Span = tuple[int, int]
+Replies = dict[Span, bytes | Exception]
+
+HUB_THREADS = 16
+
+
+class _Pauses:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # the collector may close a stream while its thread opens another
+        self.holders: set[object] = set()
+        self.was_enabled = False
+
+
+_pauses = _Pauses()
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Stop automatic collection, and wait for one that is running on fsspec's thread."""
+    with stopped():
+        _wait_for_running_collection()
+        yield
+
+
+@contextmanager
+def stopped() -> Iterator[None]:
+    """Stop automatic collection until the last such block, on any thread, has ended.
+
+    A process that is forked meanwhile never collects what it inherits. Finalising that is the parent's business.
+    """
+    holder = object()
+    try:
+        with _pauses.lock:
+            is_first = not _pauses.holders
+            _pauses.holders.add(holder)
+            if is_first:
+                _pauses.was_enabled = gc.isenabled()
+            gc.disable()
+        yield
+    finally:
+        with _pauses.lock:
+            if _pauses.holders == {holder} and _pauses.was_enabled:
+                gc.enable()
+            _pauses.holders.discard(holder)
+
+
+def collect_if_due() -> None:
+    """Do on this thread what automatic collection would have done."""
+    counts = gc.get_count()
+    thresholds = gc.get_threshold()
+    if _pauses.holders and _pauses.was_enabled and 0 < thresholds[0] < counts[0]:
+        gc.collect(max(generation for generation in range(3) if counts[generation] > thresholds[generation]))
+
+
+def _wait_for_running_collection() -> None:
+    import asyncio
+
+    from fsspec.asyn import get_loop
+
+    result_of(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), get_loop()))
+
+
+def _resume_in_child() -> None:
+    global _pauses
+    if _pauses.holders:
+        gc.freeze()
+    if _pauses.holders and _pauses.was_enabled:
+        gc.enable()
+    _pauses = _Pauses()
+
+
+os.register_at_fork(after_in_child=_resume_in_child)
+
+
+def when_at_rest(fork: Callable[[], None]) -> bool:
+    """Call `fork` while no pool's thread is at work, so that they hold no locks. Tell whether that moment came.
+
+    It may never come, since a user's function can wait for anything, even for the caller.
+    """
+    deadline = time.monotonic() + MAX_WAIT_FOR_JOBS
+    with stopped(), resting(), jobs.starting:
+        while True:
+            with jobs.resuming:
+                if not jobs.busy and _h5py_is_free():
+                    fork()
+                    return True
+            if time.monotonic() > deadline:
+                return False
+            sleep(0.001)
+
+
+def _h5py_is_free() -> bool:
+    """h5py alone keeps its lock while a thread rests, waiting for a server."""
+    lock = _h5py_lock()
+    if lock is None:
+        return True
+    try:
+        return bool(lock.acquire(blocking=False))
+    finally:
+        if lock._is_owned():
+            lock.release()
+
+
+def _before() -> None:
+    _wait_for_imports()
+    _during_fork.loop = getattr(sys.modules.get("fsspec.asyn"), "loop", [None])[0]  # fsspec's own hook forgets it
+    _during_fork.h5py_lock = _h5py_lock()  # h5py takes it itself only from 3.15 on
+    if _during_fork.h5py_lock is not None:
+        _during_fork.h5py_lock.acquire()
+
+
+def _after() -> None:
+    lock = vars(_during_fork).pop("h5py_lock", None)
+    if lock is not None:
+        lock.release()
+
+
+def _after_in_child() -> None:
+    _after()
+    if "h5py" in sys.modules:
+        atexit.register(close_hdf5_streams)
+    reset_lock = getattr(sys.modules.get("fsspec.asyn"), "reset_lock", None)
+    if reset_lock:
+        reset_lock()
+    loop = vars(_during_fork).pop("loop", None)
+    if loop is not None and hasattr(loop, "_selector"):
+        # Both processes share one epoll set. Closing a connection here would make the parent deaf to it.
+        loop._selector = selectors.SelectSelector()
+
+
+def close_hdf5_streams() -> None:
+    """Close the HDF5 files that are read through our streams. HDF5 would do so after Python has ended, and crash."""
+    import h5py
+
+    for file in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
+        if file.name.startswith(b"<anyrec."):  # h5py names a stream by its repr
+            h5py.File(file).close()
+
+
+def _h5py_lock() -> Any:
+    return getattr(sys.modules.get("h5py._objects"), "phil", None)
+
+
+def _wait_for_imports() -> None:
+    """Wait for other threads' lazy imports, since a module that is half imported stays locked in the child."""
+    if not _others_are_importing():
+        return
+    lock = _h5py_lock()
+    is_ours = lock is not None and lock._is_owned()  # by h5py's own hook; the rest of its import needs the lock
+    if is_ours:
+        lock.release()
+    try:
+        deadline = time.monotonic() + MAX_WAIT
+        while _others_are_importing() and time.monotonic() < deadline:
+            time.sleep(0.001)
+    finally:
+        if is_ours:
+            lock.acquire()
+
+
+def _others_are_importing() -> bool:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return any(map(_is_importing_for_us, frames.values()))
+
+
+def _is_importing_for_us(frame: FrameType | None) -> bool:
+    is_importing = False
+    while frame is not None:
+        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            is_importing = True
+        elif is_importing and str(frame.f_globals.get("__name__")).startswith(("anyrec.", "fsspec.", "s3fs.")):
+            return True
+        frame = frame.f_back
+    return False
+
+
+os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_after_in_child)
+
+
+def get_info(system: Any, path: str) -> dict[str, Any]:
+    """Return the file system's description of a path."""
+    if _is_async(system.info):
+        return dict(_on_loop(system, system._info(path)))
+    return dict(_on_thread(lambda: system.info(path)))
+
+
+def get_ranges(system: Any, path: str, spans: Sequence[Span]) -> Replies:
+    """Return the bytes or the error of each span. After many errors in a row, the rest are not asked for."""
+    if _is_async(system.cat_file):
+        return _on_loop(system, _concurrently(system, path, spans))
+    if system.protocol == "hf":  # of other blocking file systems, it is unknown whether threads can share them
+        return _on_threads(system, path, list(spans))
+    return _on_thread(lambda: _in_turn(system, path, spans))
+
+
+def _is_async(method: Callable[..., Any]) -> bool:
+    """Tell whether a method wraps a coroutine. `async_impl` would not do: wrappers inherit it without having any."""
+    return inspect.iscoroutinefunction(inspect.unwrap(method))
+
+
+def _on_loop(system: Any, request: Coroutine[Any, Any, Result]) -> Result:
+    import asyncio
+
+    return result_of(asyncio.run_coroutine_threadsafe(request, system.loop))
+
+
+def _on_thread(request: Callable[[], Result]) -> Result:
+    if not is_pool_thread():
+        return request()
+    return result_of(_started(request))
+
+
+def _on_threads(system: Any, path: str, spans: list[Span]) -> Replies:
+    waiting = iter(spans)
+    try:
+        futures = [_started(lambda: _in_turn(system, path, waiting)) for _ in spans[:HUB_THREADS]]
+        return {span: reply for future in futures for span, reply in result_of(future).items()}
+    finally:
+        spans.clear()  # which ends the threads that are left behind
+
+
+def _started(request: Callable[[], Result]) -> Future[Result]:
+    """Run a blocking call on a daemon thread, which can be left behind though not cancelled."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(request())
+        except BaseException as error:
+            future.set_exception(error)
+
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+async def _concurrently(system: Any, path: str, spans: Sequence[Span]) -> Replies:
+    import asyncio
+
+    replies: Replies = {}
+    waiting = iter(spans)
+    failures_in_a_row = 0
+
+    async def fetch() -> None:
+        nonlocal failures_in_a_row
+        for start, end in waiting:
+            try:
+                replies[start, end] = await system._cat_file(path, start=start, end=end)
+                failures_in_a_row = 0
+            except Exception as error:
+                replies[start, end] = error
+                failures_in_a_row += 1
+            if failures_in_a_row >= CONNECTIONS:
+                return
+
+    await asyncio.gather(*(fetch() for _ in spans[:CONNECTIONS]))
+    return replies
+
+
+def _in_turn(system: Any, path: str, spans: Iterable[Span]) -> Replies:
+    from fsspec import AbstractFileSystem
+
+    replies: Replies = {}
+    has_own_way = type(system).cat_file is not AbstractFileSystem.cat_file
+    for start, end in spans:
+        try:
+            if has_own_way:
+                replies[start, end] = system.cat_file(path, start=start, end=end)
+            else:
+                replies[start, end] = _read_unbuffered(system, path, start, end)
+        except Exception as error:
+            replies[start, end] = error
+            break
+    return replies
+
+
+def _read_unbuffered(system: Any, path: str, start: int, end: int) -> bytes:
+    """Read a range without fsspec's megabytes of readahead."""
+    from fsspec.caching import BaseCache, MMapCache
+
+    with system.open(path, "rb") as stream:
+        # Not every `open` takes `cache_type`, so the cache is swapped after it.
+        cache = getattr(stream, "cache", None)
+        is_blockcache = isinstance(cache, MMapCache)  # which the user has asked for
+        if isinstance(cache, BaseCache) and not is_blockcache:
+            stream.cache = BaseCache(stream.blocksize, stream._fetch_range, stream.size)
+        stream.seek(start)
+        return bytes(stream.read(end - start))

@@ -1,1 +1,0 @@
-"""What `pack` and `convert` read: files, lists and datasets."""

@@ -1,1 +1,0 @@
-"""How `pack` and `convert` write: splits, shards, re-encoding, and the commit."""
