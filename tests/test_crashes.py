@@ -52,7 +52,7 @@ def content(path):
     ],
 )
 def test_a_signal_at_any_step(tmp_path, tree, stopped, suffix, name, options, stride):
-    cli("pack", write_tree(tmp_path / "other", ["ant"], 2), tmp_path / "old" / f"a{suffix}")
+    cli("pack", write_tree(tmp_path / "other", ["ant", "bee"], 1), tmp_path / "old" / f"a{suffix}")
     path, old = tmp_path / "out" / f"a{suffix}", content(tmp_path / "old" / f"a{suffix}")
 
     def reset():

@@ -95,7 +95,8 @@ def test_callables_get_a_generator_and_may_return_anything(apply):
 
 def test_deep_pictures_keep_their_type(apply):
     for dtype in ("uint16", "float32", "int32"):
-        assert_same(apply({"x": np.full((9, 9), 999, dtype)}, {"x": Resize(4)})["x"], np.full((1, 4, 4), 999, dtype))
+        batch = apply({"image": np.full((9, 9), 999, dtype)}, {"image": Resize(4)})
+        assert_same(batch["image"], np.full((1, 4, 4), 999, dtype))
 
 
 def test_channels_first_is_refused_instead_of_flipped_on_the_wrong_axis(apply):
