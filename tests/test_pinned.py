@@ -4,6 +4,7 @@
 """
 
 import json
+import pickle
 import random
 
 import h5py
@@ -244,3 +245,13 @@ def test_masks_and_orientation_of_written_files(suffix, exif):
     assert ds[1]["image"].shape == ((6, 4, 3) if exif else (4, 6, 3))
     assert ds.schema["regions"].mask
     assert np.unique(ds[1]["regions"]).tolist() == [4]
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "masks"),
+    [("masks", 2, ["image"]), ("views", 3, []), ("zip", 2, ["mask"]), ("masks of a view", 2, ["image", "regions"])],
+)
+def test_datasets_that_a_release_pickled_open(name, count, masks):
+    text = json.loads((STORED / "pickles.json").read_text())[name]
+    ds = pickle.loads(text.replace("FOLDER", str(WRITTEN)).encode("latin1"))
+    assert (len(list(ds)), [name for name, field in ds.schema.items() if field.mask]) == (count, masks)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import secrets
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -481,7 +482,10 @@ class _Recipe:
         return open_source(self.locations, self.options, self.dialect, self.cache, build_id)
 
 
-_reopen = reopen  # datasets that 0.1.0 pickled name this and `_Recipe`
+# Datasets that earlier releases pickled name these, and `_Recipe`.
+_reopen = reopen
+for _old, _new in {"reopening": "views", "with_columns": "views", "zipped": "joins"}.items():
+    sys.modules[f"anyrec.sources.{_old}"] = sys.modules[f"anyrec.sources.{_new}"]
 
 
 def arrays(path: Location, *, storage_options: StorageOptions = None) -> Variables:

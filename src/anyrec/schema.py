@@ -169,6 +169,10 @@ class Options:
     classes: tuple[str, ...] = ()
     roles: tuple[tuple[str, Role], ...] = ()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        masks = state.pop("masks", ())  # as pickled datasets of 0.2.0 have them
+        vars(self).update({"roles": tuple((name, "mask") for name in masks)} | state)
+
     @property
     def chooses_samples(self) -> bool:
         """Whether the caller has said which records are samples, so that the others are left out on purpose."""

@@ -251,3 +251,8 @@ def _stamp(source: Source, options: Options) -> str:
     if not options.index:
         return fingerprint(source)
     return fingerprint(source) + source.info.origins[0].files[1].digest()
+
+
+def AsMasks(inner: Source, fields: Iterable[str]) -> Source:
+    """Return the view that datasets pickled by 0.2.0 name."""
+    return WithRoles(inner, [(name, "mask") for name in fields])
