@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import anyrec
-from anyrec.storage import cache
+from anyrec.storage.cache import CODE_VERSION, decoder_versions
 from tests.helpers import cli, flip_bit, python
 
 
@@ -117,7 +117,7 @@ def test_new_code_reuses_no_entry_and_few_old_ones_stay(tmp_path, cache, monkeyp
         seen.update(cache.iterdir())
     assert len(seen) == 5
     assert len(samples_entries(cache)) == 3
-    monkeypatch.setitem(cache.decoder_versions(), "pillow", "99")
+    monkeypatch.setitem(decoder_versions(), "pillow", "99")
     anyrec.open(path, cache=True)
     assert set(samples_entries(cache)) - seen
 
@@ -126,10 +126,10 @@ def test_the_code_version_follows_the_files_of_an_install(tmp_path, monkeypatch)
     shutil.copytree(Path(anyrec.__file__).parent, tmp_path / "anyrec")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     show = "from anyrec.storage.cache import CODE_VERSION; print(CODE_VERSION)"
-    assert python(show).strip() == cache.CODE_VERSION
-    with (tmp_path / "anyrec" / "formats" / "shared" / "raw.py").open("a") as stream:
+    assert python(show).strip() == CODE_VERSION
+    with (tmp_path / "anyrec" / "formats" / "records.py").open("a") as stream:
         stream.write("FIXED = True\n")
-    assert python(show).strip() != cache.CODE_VERSION
+    assert python(show).strip() != CODE_VERSION
 
 
 @pytest.mark.slow
