@@ -214,6 +214,22 @@ class Format(ABC, Generic[Opened]):
         raise FormatError(f"{file.name} is {self.name}, which has no index")
 
 
+class TreeFormat(Format[Opened]):
+    """A folder or an archive. It is given its dialects, since they open the files in it by any format."""
+
+    def __init__(self, dialects: Callable[[], Sequence[Dialect]]) -> None:
+        self._dialects = dialects
+
+    def has_signature(self, start: bytes) -> bool:
+        return False
+
+    def dialects(self) -> Sequence[Dialect]:
+        return self._dialects()
+
+    def dialects_for(self, container: Opened, options: Options) -> Sequence[Dialect]:
+        return self.dialects()[:1]
+
+
 class WritableFormat(Format[Opened]):
     """A format that anyrec writes, with metadata by which it checks each value that it reads back.
 

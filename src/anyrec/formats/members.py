@@ -1,15 +1,17 @@
 """What folders and archives have in common: files with paths."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from anyrec.codecs.image_files import GREY_MODES, file_type, header
-from anyrec.errors import DataError, FormatError
+from anyrec.errors import DataError
 from anyrec.formats.records import Records
 from anyrec.keys import ByteKeys
 from anyrec.layouts.names import is_litter, role_by_name
+from anyrec.layouts.patterns import text_of, texts_of
 from anyrec.layouts.splits import subfolders
 from anyrec.roles import Role
 from anyrec.schema import Array, Field, evenly_spaced
@@ -36,15 +38,15 @@ class Members(Records):
 
     def path(self, row: int) -> str:
         """Return a file's path."""
-        return self.keys.at(row).decode(errors="surrogateescape")
+        return text_of(self.keys.at(row))
 
     def paths(self) -> list[str]:
         """Return the path of each row."""
-        return [name.decode(errors="surrogateescape") for name in self.keys.stored()]
+        return texts_of(self.keys)
 
+    @abstractmethod
     def file_at(self, row: int) -> File:
         """Return a member as a file of its own, which is read by ranges."""
-        raise FormatError(f"{self.location(row)} is an archive inside an archive inside another; unpack the outer one")
 
     def with_replaced(self) -> "Members":
         """Return all members, also those that a later one of the same name replaces."""

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from anyrec.formats.registry import table_file
 from anyrec.layouts.names import ALL_SPLITS
-from anyrec.layouts.splits import is_meant, no_such_split
+from anyrec.layouts.splits import meant_splits, no_such_split
 from anyrec.schema import Options
 from anyrec.sources.base import Source
 from anyrec.sources.views import Selected
@@ -15,7 +16,7 @@ def narrowed(source: Source, options: Options) -> Source:
     if options.table and not source.info.hints.follows_table:
         from anyrec.formats.trees.tables import by_keys
 
-        source = by_keys(source, options)
+        source = by_keys(source, [table_file(name, source.info.files[0], options) for name in options.table], options)
     if options.split in (None, ALL_SPLITS) or source.info.split:
         return source
     return _by_column(source, str(options.split))
@@ -26,7 +27,5 @@ def _by_column(source: Source, split: str) -> Source:
         raise no_such_split(source.info.name, split)
     with Pool() as pool:
         cells = list(map(str, source.column("split", pool)))
-    meant = {name for name in set(cells) if is_meant(split, name)}
-    if not meant:
-        raise no_such_split(source.info.name, split, set(cells))
+    meant = set(meant_splits(set(cells), split, source.info.name))
     return Selected(source, np.flatnonzero([cell in meant for cell in cells]))

@@ -1,14 +1,17 @@
 """The known formats, and which of them a file is in."""
 
 import shlex
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from anyrec.errors import DataError, FormatError, NotFoundError, UsageError, wrap_os_errors
 from anyrec.formats.base import START_BYTES, Format, WritableFormat
-from anyrec.formats.dialect import Container, is_name_free, load_plugins
+from anyrec.formats.dialect import Container, Dialect, is_name_free, load_plugins
 from anyrec.formats.finding import Finder, Found
+from anyrec.formats.record_sources import Raw
 from anyrec.metadata import NATIVE_DIALECT, SIDECAR_SUFFIX, Manifest, Metadata
+from anyrec.redaction import url_name
 from anyrec.schema import Options
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions
@@ -48,8 +51,18 @@ def _built_in() -> list[Format[Any]]:
     from anyrec.formats.zip.format import ZipFormat
 
     packed: list[Format[Any]] = [RecordIOFormat(), LmdbFormat(), Mat73Format(), Hdf5Format(), Mat5Format()]
-    archives: list[Format[Any]] = [TarFormat(), ZipFormat(), ParquetFormat(), TfRecordFormat()]
-    return [FolderFormat(), *packed, PickleFormat(), *archives, ListFormat()]
+    archives: list[Format[Any]] = [TarFormat(_of_archives), ZipFormat(_of_archives), ParquetFormat(), TfRecordFormat()]
+    return [FolderFormat(lambda: [_tree("images")]), *packed, PickleFormat(), *archives, ListFormat()]
+
+
+def _tree(name: str) -> Dialect:
+    from anyrec.formats.trees.dialect import TreeDialect
+
+    return TreeDialect(name, container_of, table_file, naming().is_data)
+
+
+def _of_archives() -> list[Dialect]:
+    return [_tree("archive"), Raw()]
 
 
 @cache
@@ -77,6 +90,16 @@ def one_file(location: Location, storage_options: StorageOptions = None) -> File
     if len(files) > 1:
         raise UsageError(f"{files[0].name} is one of {len(files)} files there, and this takes one; name it")
     return files[0]
+
+
+def table_file(name: str, data: File, options: Options) -> File:
+    """Return the table of this name beside the data, or else at this path or URL."""
+    folder = naming().dataset_path(data.location).rstrip("/").rpartition("/")[0]
+    is_relative = "://" not in name and not name.startswith("/")
+    for location in [f"{folder}/{name}"] * is_relative + [name]:
+        with suppress(NotFoundError):
+            return one_file(location, options.storage_options)
+    raise NotFoundError(f"there is no table {url_name(name)} in {data.name} or beside it; check its path")
 
 
 def _has_signature(file: File) -> bool:

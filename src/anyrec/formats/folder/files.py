@@ -10,7 +10,6 @@ import xxhash
 from anyrec.errors import StorageError, wrap_os_errors
 from anyrec.formats.listing.rows import WAITING_READS, read_each, read_file, version_of
 from anyrec.formats.members import Members
-from anyrec.formats.registry import one_file
 from anyrec.keys import ByteKeys
 from anyrec.layouts.names import is_litter, is_only_a_split
 from anyrec.layouts.patterns import names_of
@@ -18,9 +17,9 @@ from anyrec.layouts.stems import mains_of
 from anyrec.schema import Array, evenly_spaced
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import file_system, with_retries
-from anyrec.storage.local import Entry, visible_entries, walk
+from anyrec.storage.local import Entry, LocalFile, visible_entries, walk
 from anyrec.storage.paths import ImageFolder, cached_listing
-from anyrec.storage.remote import joined_url
+from anyrec.storage.remote import RemoteFile, info_of, joined_url
 from anyrec.threads import Pool
 
 SIZED_FILES = 16
@@ -102,8 +101,10 @@ class Folder(Members):
             yield from (name for name in names if not is_litter(name))
 
     def file_at(self, row: int) -> File:
-        location = joined_url(self.file.location, self.path(row)) if self.file.remote else self._path(row)
-        return one_file(location, self.file.storage_options)
+        if not self.file.remote:
+            return LocalFile(self._path(row))
+        url = joined_url(self.file.location, self.path(row))
+        return RemoteFile(url, info_of(url, self.file.storage_options), self.file.storage_options)
 
     def _path(self, row: int) -> str:
         return f"{self.file.location}/{os.fsdecode(self.keys.at(row))}"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from anyrec.errors import FormatError, wrap_os_errors
-from anyrec.formats.base import Format
+from anyrec.formats.base import Format, TreeFormat
 from anyrec.formats.dialect import Container, Dialect, Evidence, Strength
 from anyrec.schema import Options
 from anyrec.sources.base import Source
@@ -13,14 +13,11 @@ from anyrec.storage.naming import Naming
 from anyrec.storage.paths import ImageFolder
 
 
-class FolderFormat(Format[Container]):
+class FolderFormat(TreeFormat[Container]):
     """Files of any kind, below one folder."""
 
     name = "folder"
     naming = Naming()
-
-    def has_signature(self, start: bytes) -> bool:
-        return False
 
     def may_be(self, file: File, start: bytes) -> bool:
         return isinstance(file, ImageFolder)
@@ -30,11 +27,6 @@ class FolderFormat(Format[Container]):
 
         assert isinstance(file, ImageFolder)
         return Folder(file)
-
-    def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.trees.dialect import Tree
-
-        return [Tree("images")]
 
 
 class ListFormat(Format[Container]):
@@ -53,7 +45,7 @@ class ListFormat(Format[Container]):
         return ListFile(file)
 
     def dialects(self) -> Sequence[Dialect]:
-        return [Rows()]
+        return [ListedFiles()]
 
 
 class ListFile(Container):
@@ -62,7 +54,7 @@ class ListFile(Container):
     format = "list"
 
 
-class Rows(Dialect):
+class ListedFiles(Dialect):
     """Takes each row for a sample, as `pack` does."""
 
     name = "rows"

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from anyrec.formats.base import RepairRequest, Salvage, SalvagedContainer, WritableFormat
-from anyrec.formats.dialect import Dialect
+from anyrec.formats.base import RepairRequest, Salvage, SalvagedContainer, TreeFormat, WritableFormat
 from anyrec.metadata import SIDECAR_SUFFIX, Metadata
 from anyrec.schema import Options
 from anyrec.sources.base import Source
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 MAGIC_AT = 257
 
 
-class TarFormat(WritableFormat["Tar"]):
+class TarFormat(TreeFormat["Tar"], WritableFormat["Tar"]):
     """Files end to end, each behind a header."""
 
     name = "tar"
@@ -27,9 +26,6 @@ class TarFormat(WritableFormat["Tar"]):
     )
     write_suffixes = (".tar",)
 
-    def has_signature(self, start: bytes) -> bool:
-        return False
-
     def may_be(self, file: File, start: bytes) -> bool:
         return bool(start) and file.peek(MAGIC_AT, 5) == b"ustar"
 
@@ -37,15 +33,6 @@ class TarFormat(WritableFormat["Tar"]):
         from anyrec.formats.tar.reader import Tar
 
         return Tar(file)
-
-    def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.record_sources import Raw
-        from anyrec.formats.trees.dialect import Tree
-
-        return [Tree("archive"), Raw()]
-
-    def dialects_for(self, container: "Tar", options: Options) -> Sequence[Dialect]:
-        return self.dialects()[:1]
 
     def check_detectable(self, container: "Tar") -> None:
         from anyrec.formats.tar.reader import refuse_lost_sidecar

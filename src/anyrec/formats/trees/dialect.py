@@ -2,19 +2,18 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
 
 from anyrec.errors import FormatError
-from anyrec.formats.dialect import Dialect, Evidence, Strength
+from anyrec.formats.dialect import Container, Dialect, Evidence, Strength
 from anyrec.formats.members import Members
-from anyrec.formats.registry import container_of, naming
 from anyrec.formats.trees import annotations
 from anyrec.formats.trees.annotations import YAML, with_objects
-from anyrec.formats.trees.lists import TreeLists
+from anyrec.formats.trees.lists import FindTable, TreeLists
 from anyrec.formats.trees.source import Nested, tree_source
 from anyrec.formats.trees.tables import by_files, without_files
 from anyrec.layouts.decide import ChoiceError
@@ -31,92 +30,85 @@ MAX_NAMED = 100
 FEW_IN_A_FOLDER = 12  # more are named by their folder
 
 
-class Tree(Dialect):
+@dataclass(eq=False)
+class TreeDialect(Dialect):
     """Reads files as ImageFolder and WebDataset do, or folders as fields."""
 
+    name: str  # "images" for a folder and "archive" for the others, as saved states hold
+    container_of: Callable[[File], Container]
+    find_table: FindTable
+    is_dataset: Callable[[str], bool]  # by its name
     takes_pattern = True
-
-    def __init__(self, name: str) -> None:
-        """Saved states hold the name, which is "images" for a folder and "archive" for the others."""
-        self.name = name
 
     def detect(self, container: Members) -> Evidence:
         return Evidence(Strength.FALLBACK, "files that share a stem are a sample, and folders are classes or fields")
 
     def open(self, container: Members, options: Options) -> Source:
-        members = _unpacked(container.with_replaced())
-        lists = TreeLists(members, options)
+        members = container.with_replaced()
+        archives = members.remember("archives", lambda: np.array(archives_among(members.paths()), np.int64))
+        if len(archives):
+            members = Nested(members, archives, self._open_archive)
+        lists = TreeLists(members, options, self.find_table)
         if options.table and all(name.lower().endswith(".json") for name in options.table):
             return annotations.open_coco(members, dict(map(lists.located, options.table)), options)
         cards = [name for name in options.table if name.endswith(YAML)]
         try:
-            source = _samples(members, replace(options, table=tuple(n for n in options.table if n not in cards)))
+            source = self._samples(members, replace(options, table=tuple(n for n in options.table if n not in cards)))
         except ChoiceError as error:
             if not options.chooses_samples:
                 error.choices = [*annotations.offers(members), *error.choices]
             raise
         return with_objects(source, members, options, list(map(lists.named, cards)))
 
+    def _open_archive(self, file: File) -> Members:
+        container = self.container_of(file)
+        if not isinstance(container, Members):
+            raise FormatError(f"{file.name} is {container.format}, and no archive; open it by itself")
+        return container
 
-def _samples(members: Members, options: Options) -> Source:
-    lists = TreeLists(members, options)
-    tables = lists.chosen()
-    if tables:
-        return by_files(members, tables, options, open_tree)
-    if options.split in SPLITS["train"] and lists.held_out():
-        return without_files(members, lists.held_out(), options, open_tree(members, options))
-    if lists.leave_doubt():
-        raise lists.refusal(open_tree)
-    return open_tree(members, options)
+    def _samples(self, members: Members, options: Options) -> Source:
+        lists = TreeLists(members, options, self.find_table)
+        tables = lists.chosen()
+        if tables:
+            return by_files(members, tables, options, self._open_tree)
+        if options.split in SPLITS["train"] and lists.held_out():
+            return without_files(members, lists.held_out(), options, self._open_tree(members, options))
+        if lists.leave_doubt():
+            raise lists.refusal(self._open_tree)
+        return self._open_tree(members, options)
 
-
-def _unpacked(members: Members) -> Members:
-    """Return the files with those of the archives that hold the samples."""
-    archives = members.remember("archives", lambda: np.array(archives_among(members.paths()), np.int64))
-    if len(archives):
-        return Nested(members, archives, _open_archive)
-    return members
-
-
-def open_tree(members: Members, options: Options, rows: Collection[int] | None = None) -> Source:
-    """Return the samples of a tree, or of those of its `rows` that a table names."""
-    request = Request(
-        members.file.name,
-        options.pattern,
-        options.split,
-        is_folder=members.is_folder,
-        keeps_top=members.format == "tar" and not members.archives,
-        rows=rows,
-        archives=frozenset(members.archives),
-        is_dataset=naming().is_data,
-    )
-    table = _laid_out(members, request)
-    about = json.loads(table["about"].item())
-    by_split = members.folders_beside(about["label_pattern"].partition("{")[0]) | about["by_split"]
-    if _is_a_class(about["lone_folder"], [options.classes, *by_split.values()]):
-        table = _laid_out(members, replace(request, lone_folder_is_class=True))
+    def _open_tree(self, members: Members, options: Options, rows: Collection[int] | None = None) -> Source:
+        """Return the samples of a tree, or of those of its `rows` that a table names."""
+        request = Request(
+            members.file.name,
+            options.pattern,
+            options.split,
+            is_folder=members.is_folder,
+            keeps_top=members.format == "tar" and not members.archives,
+            rows=rows,
+            archives=frozenset(members.archives),
+            is_dataset=self.is_dataset,
+        )
+        table = _laid_out(members, request)
         about = json.loads(table["about"].item())
-    labels, classes = numbered(table["labels"], about["classes"], by_split, options.classes)
-    if not about["classes"]:
-        classes = []
-    source = tree_source(members, table, about, labels, classes, options)
-    hints = replace(
-        source.info.hints,
-        sidecars=members.files[1:],
-        digest=about["digest"],
-        find_version=members.content_version,
-        numbers_classes=True,
-    )
-    others = {"beside": about["others"]} if members.is_folder else {"left_out": [*about["others"], *members.links]}
-    source.info = replace(source.info, hints=hints, split=about["split"], metadata=about["notes"], **others)
-    return source
-
-
-def _open_archive(file: File) -> Members:
-    container = container_of(file)
-    if not isinstance(container, Members):
-        raise FormatError(f"{file.name} is {container.format}, and no archive; open it by itself")
-    return container
+        by_split = members.folders_beside(about["label_pattern"].partition("{")[0]) | about["by_split"]
+        if _is_a_class(about["lone_folder"], [options.classes, *by_split.values()]):
+            table = _laid_out(members, replace(request, lone_folder_is_class=True))
+            about = json.loads(table["about"].item())
+        labels, classes = numbered(table["labels"], about["classes"], by_split, options.classes)
+        if not about["classes"]:
+            classes = []
+        source = tree_source(members, table, about, labels, classes, options)
+        hints = replace(
+            source.info.hints,
+            sidecars=members.files[1:],
+            digest=about["digest"],
+            find_version=members.content_version,
+            numbers_classes=True,
+        )
+        others = {"beside": about["others"]} if members.is_folder else {"left_out": [*about["others"], *members.links]}
+        source.info = replace(source.info, hints=hints, split=about["split"], metadata=about["notes"], **others)
+        return source
 
 
 def _is_a_class(folder: str, known: list[Collection[str]]) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,7 @@ from anyrec.formats.listing import extracted
 from anyrec.formats.listing.lists import Content
 from anyrec.formats.listing.sheets import lists_samples
 from anyrec.formats.members import Members
-from anyrec.formats.registry import one_file
-from anyrec.formats.trees.tables import OpenTree, names_in, no_documents, outside
+from anyrec.formats.trees.tables import OpenTree, names_in, no_documents
 from anyrec.layouts import names
 from anyrec.layouts.decide import AmbiguousError, Choice, ChoiceError, Mixing, SplitsError, listed
 from anyrec.layouts.patterns import as_literal
@@ -29,11 +28,14 @@ MAX_READ = 100
 FEW = 2  # tables may be named like a picture by chance, as one is like its dataset's logo
 MAX_OFFERED = 3  # beside a held-out list, which leaves the advice room for a pattern
 
+FindTable = Callable[[str, File, Options], File]  # by its name, the data and the options
+
 
 class TreeLists:
     """The tables of one tree, as far as some options leave them open."""
 
-    def __init__(self, members: Members, options: Options) -> None:
+    def __init__(self, members: Members, options: Options, outside: FindTable) -> None:
+        self._outside = outside
         self._members = members
         self._options = options
 
@@ -132,9 +134,9 @@ class TreeLists:
             if path not in self._members:
                 continue
             if isinstance(root, ImageFolder) and not any(path.startswith(f"{own}/") for own in self._members.archives):
-                return path, one_file(f"{root.location}/{path}", self._options.storage_options)
+                return path, self._members.file_at(self._members.keys.find(path)[-1])
             return path, None
-        return url_name(name), outside(name, root, self._options)
+        return url_name(name), self._outside(name, root, self._options)
 
     def _read(self, path: str) -> Content:
         return Content(f"{self._members.file.name}/{path}", self._members.get(path) or b"", _folder(path))

@@ -11,8 +11,9 @@ from anyrec.codecs.encodings import JSON, TEXT, Encoding
 from anyrec.formats.members import Members, role_of_pictures
 from anyrec.formats.record_sources import Part, PartsSource
 from anyrec.formats.record_values import decoded_probes, inferred_part, probes_of, value_source
-from anyrec.keys import ByteKeys, byte_keys, offsets_of
+from anyrec.keys import ByteKeys, offsets_of
 from anyrec.layouts.names import is_image
+from anyrec.layouts.patterns import names_of
 from anyrec.layouts.stems import archive_folder, stem_of
 from anyrec.lazy import cached_property
 from anyrec.schema import Absent, Array, Column, Columns, DecodeOptions, Field, Key, Options, Picture, field_of
@@ -53,8 +54,7 @@ class Nested(Members):
         return [f"{folder}/{path}" for folder, inner in pairs for path in paths_of(inner)]
 
     def _names(self) -> dict[str, Array]:
-        names = [*map(self._outer.path, self._own_rows.tolist()), *self._inside(Members.paths)]
-        keys = byte_keys([name.encode(errors="surrogateescape") for name in names])
+        keys = names_of([*map(self._outer.path, self._own_rows.tolist()), *self._inside(Members.paths)])
         return {"blob": keys.blob, "bounds": keys.bounds}
 
     def __len__(self) -> int:
@@ -76,6 +76,10 @@ class Nested(Members):
             for place, content in zip(places.tolist(), contents, strict=True):
                 found[place] = content
         return found
+
+    def file_at(self, row: int) -> File:
+        """Return one of the tree's own files."""
+        return self._outer.file_at(self._own_rows[row])
 
     def folders_beside(self, top: str) -> dict[str, list[str]]:
         return self._outer.folders_beside(top)

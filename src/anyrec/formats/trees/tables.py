@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,19 +9,17 @@ import numpy as np
 import xxhash
 
 from anyrec.codecs import field_values
-from anyrec.errors import NotFoundError, wrap_parse_errors
+from anyrec.errors import wrap_parse_errors
 from anyrec.formats.listing.lists import Content
 from anyrec.formats.listing.sheets import Names, Rows, lists_samples
 from anyrec.formats.members import Members
 from anyrec.formats.record_sources import RecordsBase
-from anyrec.formats.registry import naming, one_file
 from anyrec.formats.trees.source import tree_source
 from anyrec.keys import ByteKeys, byte_keys, printable
 from anyrec.layouts.decide import several_splits
 from anyrec.layouts.names import ALL_SPLITS, DOCUMENT_SUFFIXES, HUB_COLUMN, HUB_TABLE, unlike_classes
 from anyrec.layouts.splits import is_meant, no_such_split, places_of, split_names, subfolders, training_first
 from anyrec.layouts.stems import archive_folder, mains_of, stem_of
-from anyrec.redaction import url_name
 from anyrec.schema import Absent, Array, Column, Columns, Field, Options, field_of
 from anyrec.sources.base import Fields, Source, fingerprint
 from anyrec.sources.views import Selected
@@ -33,19 +30,8 @@ from anyrec.threads import Pool
 OpenTree = Callable[[Members, Options, Collection[int] | None], Source]
 
 
-def outside(name: str, data: File, options: Options) -> File:
-    """Return the table of this name beside the data, or else at this path or URL."""
-    folder = naming().dataset_path(data.location).rstrip("/").rpartition("/")[0]
-    is_relative = "://" not in name and not name.startswith("/")
-    for location in [f"{folder}/{name}"] * is_relative + [name]:
-        with suppress(NotFoundError):
-            return one_file(location, options.storage_options)
-    raise NotFoundError(f"there is no table {url_name(name)} in {data.name} or beside it; check its path")
-
-
-def by_keys(source: Source, options: Options) -> Source:
+def by_keys(source: Source, files: Sequence[File], options: Options) -> Source:
     """Return the samples whose keys the tables name."""
-    files = [outside(name, source.info.files[0], options) for name in options.table]
     tables = [Content(file.name, file.read()) for file in files]
     digest = _digest(tables, options)
 

@@ -1,10 +1,7 @@
 """Defines the format of zip files."""
 
-from collections.abc import Sequence
-
-from anyrec.formats.base import Format, RepairRequest, Salvage, SalvagedContainer
-from anyrec.formats.dialect import Container, Dialect
-from anyrec.schema import Options
+from anyrec.formats.base import RepairRequest, Salvage, SalvagedContainer, TreeFormat
+from anyrec.formats.dialect import Container
 from anyrec.storage.file import File
 from anyrec.storage.inflated import compression_of
 from anyrec.storage.naming import Naming
@@ -13,7 +10,7 @@ END_BYTES = 22  # of the last record, without a comment
 MAX_COMMENT = 0xFFFF
 
 
-class ZipFormat(Format[Container]):
+class ZipFormat(TreeFormat[Container]):
     """Files that are stored or compressed one by one, with a list of them at the end."""
 
     name = "zip"
@@ -34,15 +31,6 @@ class ZipFormat(Format[Container]):
         from anyrec.formats.zip.reader import Zip
 
         return Zip(file)
-
-    def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.record_sources import Raw
-        from anyrec.formats.trees.dialect import Tree
-
-        return [Tree("archive"), Raw()]
-
-    def dialects_for(self, container: Container, options: Options) -> Sequence[Dialect]:
-        return self.dialects()[:1]
 
     def salvage(self, file: File, request: RepairRequest) -> Salvage:
         from anyrec.formats.zip.reader import Zip
