@@ -3,6 +3,7 @@
 import collections
 import enum
 import json
+import pickle
 import sys
 import types
 
@@ -12,90 +13,64 @@ import pytest
 import anyrec
 from tests.helpers import assert_same, write_lmdb
 
-PLUGIN = """
-import dataclasses, enum, functools, json, logging, os, pathlib, re, struct, typing
-import numpy as np
-import anyrec, helper
+LABELS = {"up": list(range(300)), "down": list(range(999, 699, -1))}
 
-NAME = "LEVEL"
-
-@functools.cache
-def name():
-    return NAME
-
-@dataclasses.dataclass
-class Settings:
-    name: str = "LEVEL"
-
-class Pair(typing.NamedTuple):
-    name: str = "LEVEL"
-
-class Level(enum.Enum):
-    CHOSEN = "LEVEL"
 
 class Labels(anyrec.Dialect):
-    name, formats, usual = "labels", ("lmdb",), "LEVEL"
+    name, formats = "labels", ("lmdb",)
 
-    def __init__(self, level):
+    def __init__(self, level, version):
         self.level = level
+        self.version = version
 
     def detect(self, records):
         return None
 
     def open(self, records, options):
-        early = pathlib.Path(os.environ["level_file"]).read_text()
-        pick = lambda record: json.loads(record)[CHOICE]
-        rows = records.remember("rows", lambda: np.argsort([pick(r) for r in records.read(np.arange(4))]))
-        return anyrec.RecordSource(records, lambda record: {"label": pick(record)}, rows)
-"""
-LABELS = {"up": [0, 1, 2, 3], "dn": [13, 12, 11, 10]}
-KNOWN = [
-    '"LEVEL"',
-    "self.level",
-    "self.usual",
-    "NAME",
-    "name()",
-    "early",
-    "helper.NAME",
-    "Settings().name",
-    "Pair().name",
-    "Level.CHOSEN.value",
-    're.sub("x", "", str(np.array(NAME)))',
-]
-UNKNOWN = [
-    'os.environ["level"]',
-    'open(records.file.name.replace("a.lmdb/data.mdb", "level")).read()',
-    'records.file.sibling("../level").read().decode()',
-    'getattr(helper, "NAME")',
-    '__import__("helper").NAME',
-]
+        def label(record):
+            return json.loads(record)[self.level]
+
+        def in_order():
+            return np.argsort(list(map(label, records.read(np.arange(len(records))))))
+
+        rows = records.remember("rows", in_order, version=self.version)
+        return anyrec.RecordSource(records, lambda record: {"label": label(record)}, rows)
 
 
-@pytest.mark.parametrize("choice", KNOWN + UNKNOWN)
-def test_entries_follow_whatever_a_dialect_depends_on(tmp_path, monkeypatch, cache, choice):
-    records = {b"%d" % at: json.dumps({"up": at, "dn": 13 - at}).encode() for at in range(4)}
-    path = write_lmdb(tmp_path / "a.lmdb", records)
-    monkeypatch.setenv("level_file", str(tmp_path / "level"))
+@pytest.fixture
+def labelled(tmp_path):
+    records = {b"%03d" % at: json.dumps({"up": at, "down": 999 - at}).encode() for at in range(300)}
+    return write_lmdb(tmp_path / "a.lmdb", records)
 
-    def check(level):
-        (tmp_path / "level").write_text(level)
-        monkeypatch.setenv("level", level)
-        monkeypatch.setitem(sys.modules, "helper", types.ModuleType("helper"))
-        sys.modules["helper"].NAME = level
-        code = PLUGIN.replace("CHOICE", choice).replace("LEVEL", level)
-        if "self.level" in choice or "self" not in choice:  # or the class would tell the two apart by itself
-            code = code.replace(f'("lmdb",), "{level}"', '("lmdb",), None')
-        exec(code, plugin := {})
-        dialect = plugin["Labels"](level)
-        assert anyrec.open(path, dialect=dialect).column("label").tolist() == sorted(LABELS[level])
-        assert [sample["label"] for sample in anyrec.open(path, dialect=dialect, cache=True)] == sorted(LABELS[level])
-        return set(cache.iterdir())
 
-    check("up")
-    built = check("dn")
-    if choice in KNOWN:
-        assert check("dn") == built
-        assert {"rows", "column", "samples"} <= {entry.name.partition("-")[0] for entry in built}
+def check(path, dialect, level):
+    assert anyrec.open(path, dialect=dialect).column("label").tolist() == sorted(LABELS[level])
+    assert [sample["label"] for sample in anyrec.open(path, dialect=dialect, cache=True)] == sorted(LABELS[level])
+
+
+def test_a_dialect_without_a_version_is_never_served_from_an_old_cache(labelled, caplog):
+    check(labelled, Labels("up", None), "up")
+    check(labelled, Labels("down", None), "down")
+    assert "Labels has no `version`" in caplog.text
+
+
+def test_entries_are_kept_until_the_version_changes(labelled, cache):
+    check(labelled, Labels("up", 0), "up")
+    built = set(cache.iterdir())
+    assert {"rows", "column", "samples"} <= {entry.name.partition("-")[0] for entry in built}
+    check(labelled, Labels("up", 0), "up")
+    assert set(cache.iterdir()) == built
+    check(labelled, Labels("down", 1), "down")
+
+
+def test_allowed_code_that_is_not_installed_is_never_served_from_an_old_cache(tmp_path, monkeypatch):
+    helper = types.ModuleType("helper")
+    monkeypatch.setitem(sys.modules, "helper", helper)
+    record = pickle.PROTO + b"\2}X\5\0\0\0labelchelper\nlabel\n)Rs."
+    path = write_lmdb(tmp_path / "a.lmdb", {b"0": record})
+    for label in (1, 2):
+        helper.label = label.__int__
+        assert anyrec.open(path, allow=["helper.label"], cache=True)[0] == {"label": label}
 
 
 class Kind(enum.IntEnum):

@@ -145,7 +145,7 @@ def test_a_damaged_toy_is_verified_and_repaired(toys, tmp_path):
     assert_holds(anyrec.open(tmp_path / "saved.rec"), [0, 1, 3, 4])
 
 
-def test_a_toys_cache_lasts_until_its_reader_changes(toys, install, tmp_path):
+def test_a_toys_cache_lasts_until_its_version_changes(toys, install, tmp_path):
     cache = tmp_path / "samples"
 
     def first_label():
@@ -156,7 +156,8 @@ def test_a_toys_cache_lasts_until_its_reader_changes(toys, install, tmp_path):
     built = sorted(cache.rglob("*"))
     assert first_label() == 0
     assert sorted(cache.rglob("*")) == built
-    install("toy", TOY.replace("        return body\n", "        return b'\\7' + body[1:]\n"), TOY_ENTRY)
+    changed = TOY.replace("        return body\n", "        return b'\\7' + body[1:]\n")
+    install("toy", changed.replace("version = 1", "version = 2"), TOY_ENTRY)
     assert first_label() == 7
 
 

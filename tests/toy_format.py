@@ -53,6 +53,7 @@ def decode(body):
 
 class Labelled(anyrec.Dialect):
     name = "labelled"
+    version = 1
 
     def detect(self, records):
         return anyrec.Evidence(anyrec.Strength.FALLBACK, "all toys are alike")

@@ -46,11 +46,11 @@ from anyrec.sources.facts import Origin
 from anyrec.sources.joins import ConcatSource
 from anyrec.sources.options import WithOptions
 from anyrec.sources.views import Reopenable, Selected, reopen
+from anyrec.storage.cache import is_built_in
 from anyrec.storage.cache_folder import cache_folder
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions, pinned
 from anyrec.storage.paths import Location
-from anyrec.storage.user_code import is_built_in
 
 MAX_TRIED_BYTES = 1 << 30
 

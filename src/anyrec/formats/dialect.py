@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from anyrec.errors import DataError, FormatError, UsageError
 from anyrec.schema import Options
 from anyrec.sources.base import Source
-from anyrec.storage.file import File, FileView
+from anyrec.storage.file import File
 
 log = logging.getLogger("anyrec")
 
@@ -18,7 +18,7 @@ ENTRY_POINTS = "anyrec.dialects"
 Value = TypeVar("Value")
 
 
-class Container(FileView):
+class Container:
     """An opened file, which knows where its bytes are but not what they mean.
 
     `Format.open` returns one, and the format's dialects read it. For a sequence of records, derive from `Records`.
@@ -47,9 +47,6 @@ class Container(FileView):
     def files(self) -> list[File]:
         """The data file, and then the sidecars that the format reads with it."""
         return [self.file]
-
-    def _address(self) -> object:
-        return self.files
 
 
 class Plugin(NamedTuple):
@@ -141,6 +138,8 @@ class Dialect(ABC):
     Attributes:
         name: What `ds.dialect` says.
         formats: The names of the formats that it reads. Only an entry point needs them.
+        version: With one, what the dialect gives stays in the cache for later runs. Change it whenever the samples
+            may differ: with the code, the instance's settings, or anything else that it reads.
         takes_pattern: Whether it heeds `pattern`.
 
     Example:
@@ -159,6 +158,7 @@ class Dialect(ABC):
 
     name: str
     formats: tuple[str, ...]
+    version: str | int | None = None
     takes_pattern = False
 
     @abstractmethod

@@ -1,9 +1,8 @@
 """What formats of records, such as LMDB and RecordIO, have in common: records by row and by key."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +11,8 @@ from anyrec.formats.dialect import Container
 from anyrec.keys import Keys, NumberKeys, as_bytes, byte_keys
 from anyrec.lazy import cached_property
 from anyrec.schema import Array, Key, evenly_spaced
-from anyrec.storage.cache import CacheEntry
+from anyrec.storage.cache import CacheEntry, is_built_in
 from anyrec.storage.file import File
-from anyrec.storage.user_code import UnknownCodeError, code_version, is_built_in
 
 PROBES = 8
 MIN_CACHED_RECORDS = 256
@@ -101,30 +99,29 @@ class Records(Container, ABC):
             raise failure
         return found
 
-    def remember(self, name: str, build: Callable[[], Array], *sidecars: File) -> Array:
-        """Return an array that takes long to work out, and cache it until the files or the code of `build` change.
+    def remember(self, name: str, build: Callable[[], Array], *sidecars: File, version: object = None) -> Array:
+        """Return an array that takes long to work out, and cache it until the files or the `version` change.
 
         Args:
-            name: Tells it from other arrays of the same file.
+            name: Tells it from other arrays of the same file, also from those of other dialects.
             build: Works it out.
             sidecars: The further files that it depends on.
+            version: The dialect's version. Without one, the array is worked out at each call.
         """
-        return self._remember(name, lambda: {"rows": build()}, build, sidecars)["rows"]
+        if version is None and not is_built_in(build):
+            return build()
+        return self.remember_all(name, lambda: {"rows": build()}, *sidecars, version=version)["rows"]
 
-    def _remember(
-        self, name: str, arrays: Callable[[], dict[str, Array]], build: Callable[[], Any], sidecars: Sequence[File] = ()
+    def remember_all(
+        self, name: str, build: Callable[[], dict[str, Array]], *sidecars: File, version: object = None
     ) -> dict[str, Array]:
-        """Return the `arrays`, which `build` works out."""
-        files = [*self.files, *sidecars]
-        if not is_built_in(build):
-            try:
-                return CacheEntry("rows", files, name, code=code_version(build)).arrays(arrays)
-            except UnknownCodeError:
-                return arrays()
-        known = (name, *(file.version for file in sidecars))
+        """Do as `remember` does with a `name`, `sidecars` and a `version`, for several arrays that `build` gives."""
+        if version is None and not is_built_in(build):
+            return build()
+        known = (name, version, *(file.version for file in sidecars))
         if known not in self._remembered:
-            entry = CacheEntry("rows", files, name)
-            self._remembered[known] = entry.arrays(arrays) if self.is_worth_caching() else arrays()
+            entry = CacheEntry("rows", [*self.files, *sidecars], name, code=version)
+            self._remembered[known] = entry.arrays(build) if self.is_worth_caching() else build()
         return self._remembered[known]
 
     def is_worth_caching(self) -> bool:
@@ -132,9 +129,5 @@ class Records(Container, ABC):
         return len(self) >= MIN_CACHED_RECORDS or self.file.remote
 
     @cached_property
-    def _remembered(self) -> dict[tuple[str, ...], dict[str, Array]]:
+    def _remembered(self) -> dict[tuple[object, ...], dict[str, Array]]:
         return {}
-
-    def remember_all(self, name: str, build: Callable[[], dict[str, Array]]) -> dict[str, Array]:
-        """Do as `remember` does for several arrays, which `build` works out, under one `name`."""
-        return self._remember(name, build, build)

@@ -12,7 +12,7 @@ import numpy as np
 from anyrec.errors import DataError, FormatError, MissingKeyError, OutOfRangeError, wrap_parse_errors
 from anyrec.formats.dialect import Container
 from anyrec.schema import Array, Shape, Tile
-from anyrec.storage.file import File, FileView
+from anyrec.storage.file import File
 from anyrec.threads import Pool
 
 VariableKind: TypeAlias = Literal["numeric", "char", "sparse", "cell", "struct", "object"]
@@ -34,7 +34,7 @@ class Unreadable:
     matlab_class: str
 
 
-class Variable(FileView, ABC):
+class Variable(ABC):
     """Reads one array of a MATLAB or HDF5 file, in the orientation that its author saw.
 
     Index it as in numpy to read a part, or with `[:]` to read all of it. Each read gives a new value:
@@ -135,9 +135,6 @@ class Variable(FileView, ABC):
     def ndim(self) -> int:
         """Return the number of its axes."""
         return len(self.shape)
-
-    def _address(self) -> object:
-        return self.file, self.name
 
     def __len__(self) -> int:
         if not self.shape:

@@ -27,10 +27,10 @@ from anyrec.sources.facts import ReadCost
 from anyrec.sources.mapped import Mapped
 from anyrec.sources.options import carried_features
 from anyrec.sources.views import Reopenable, Selected, with_roles
+from anyrec.storage.cache import is_built_in
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import pinned
 from anyrec.storage.paths import Location
-from anyrec.storage.user_code import is_built_in
 from anyrec.threads import Pool
 from anyrec.writing.copying import stored_kinds, stored_window, with_gaps_as_objects
 from anyrec.writing.draft import KeyedSample

@@ -29,8 +29,7 @@ from anyrec.schema import (
 )
 from anyrec.sources.base import Fields, Source, View, read_column
 from anyrec.sources.facts import Origin, ReadCost, is_named_by
-from anyrec.storage.cache import CacheEntry, decoder_versions
-from anyrec.storage.user_code import UnknownCodeError, allowed_code, code_version, is_built_in
+from anyrec.storage.cache import CacheEntry, decoder_versions, is_built_in, package_version
 from anyrec.threads import Pool
 
 _HOLDERS: dict[type, type[PictureList | PictureDict]] = {list: PictureList, dict: PictureDict}
@@ -188,11 +187,11 @@ class WithOptions(View):
 
     def samples_entry(self, root: Path, build_id: str) -> CacheEntry:
         """Return the cache entry of all decoded samples. `build_id` stands for code whose version is unknown."""
-        try:
-            code = self._user_code()
-        except UnknownCodeError as cause:
-            log.warning("the samples are cached anew at each open, as the code that reads them uses %s", cause)
-            code = build_id
+        code = self._user_code()
+        unknown = [name for name, version in code.items() if version is None]
+        if unknown:
+            log.warning("the samples are cached anew at each open, as %s has no `version`", unknown[0])
+            code["build"] = build_id
         return CacheEntry(
             "samples", self.origin.files, self._settings(), root, (code, decoder_versions(), self._content_version())
         )
@@ -212,14 +211,13 @@ class WithOptions(View):
             options["sample_axis"] = dict(self._options.sample_axis)
         return self.origin.dialect, self._decoding, options, self.info.classes  # an empty folder is a class too
 
-    def _user_code(self) -> str | None:
-        """Return the version of the code that is not anyrec's, if any has a part in the values."""
-        code = [allowed_code(name) for name in self._options.allow]
-        if self._dialect is not None and not is_built_in(type(self._dialect)):
-            code.append(self.inner)  # which holds all that the dialect has read and chosen
-        if not code:
-            return None
-        return code_version(code)
+    def _user_code(self) -> dict[str, object]:
+        """Return the versions of the code that has a part in the values and is not anyrec's. None is unknown."""
+        code = {name: package_version(name) for name in self._options.allow}
+        kind = type(self._dialect)
+        if self._dialect is not None and not is_built_in(kind):
+            code[f"{kind.__module__}.{kind.__qualname__}"] = getattr(self._dialect, "version", None)
+        return code
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if fields is None and self.has_chosen_fields:
@@ -252,12 +250,10 @@ class WithOptions(View):
 
     def column(self, field: str, pool: Pool) -> Column:
         """Numbers are kept in the cache, as they may take a pass over the whole file."""
-        if self.schema[field].kind != "number":
+        code = self._user_code()
+        if self.schema[field].kind != "number" or None in code.values():
             return read_column(self, field, pool)
-        try:
-            entry = CacheEntry("column", self.origin.files, (field, self._settings()), code=self._user_code())
-        except UnknownCodeError:
-            return read_column(self, field, pool)
+        entry = CacheEntry("column", self.origin.files, (field, self._settings()), code=code)
         built: list[Column] = []
 
         def build() -> dict[str, Array]:

@@ -7,11 +7,13 @@ import math
 import os
 import secrets
 import shutil
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -73,6 +75,23 @@ def _installed_version(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
+
+
+def is_built_in(code: object) -> bool:
+    """Tell whether a class or function is anyrec's own, which `CODE_VERSION` covers."""
+    return str(getattr(code, "__module__", "")).partition(".")[0] == "anyrec"
+
+
+def package_version(name: str) -> object:
+    """Return the version of the package that has this dotted name, or None unless it is an installed one."""
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return sys.version
+    with suppress(ValueError):  # as for `__main__`
+        path = getattr(find_spec(package), "origin", None) or ""
+        if "/site-packages/" in path or "/dist-packages/" in path:
+            return os.stat(path).st_mtime_ns  # which each installation changes
+    return None
 
 
 def _code_files(package: Path) -> Iterator[str]:

@@ -132,14 +132,6 @@ def walking_buffer(file: File) -> int:
     return 8 << 20 if file.remote else 64 << 10
 
 
-class FileView(ABC):
-    """Reads a part of some files, and holds nothing else that could change its values."""
-
-    @abstractmethod
-    def _address(self) -> object:
-        """Return the files, and the place in them. Cache keys hash this instead of the view's buffers and handles."""
-
-
 class Stream(io.RawIOBase):
     """A `File` as a raw stream with a position of its own."""
 

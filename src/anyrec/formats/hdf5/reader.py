@@ -127,9 +127,6 @@ class Hdf5(Variables):
             self.format = "mat-v7.3"
         self._members: dict[str, Variable | Variables] = {}
 
-    def _address(self) -> object:
-        return self.file, self.path
-
     @property
     def files(self) -> list[File]:
         """The file, and those that its links have led to so far."""
