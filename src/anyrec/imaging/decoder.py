@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,12 +11,12 @@ from anyrec.codecs.images import owned, pixels_of
 from anyrec.errors import DataError, UsageError, with_location
 from anyrec.imaging.canvas import Canvas
 from anyrec.imaging.jpeg import decode_alike, plain_jpeg
-from anyrec.imaging.moving import Instances, SeededOp
+from anyrec.imaging.moving import Instances, Plan
 from anyrec.imaging.shapes import pixel_role, size_of, taken_as
 from anyrec.imaging.stacking import Slots
-from anyrec.imaging.user_functions import call_seeded, seed_globals
+from anyrec.imaging.user_functions import call_seeded
 from anyrec.imaging.values import AsPixels, Normalized, as_pillow, as_pixels, without_pillow
-from anyrec.ops import Apply, Normalize, Op
+from anyrec.ops import Apply, CropResize, Normalize, Op
 from anyrec.roles import Role
 from anyrec.schema import UNDECODED, Absent, Column, DecodeOptions, Field, MemberPath, Picture
 from anyrec.threads import SERIAL, Pool
@@ -23,7 +24,33 @@ from anyrec.threads import SERIAL, Pool
 SMALL_PIXELS = 1 << 14
 MAX_IN_TASK = 128  # handing a task to a thread costs as much as decoding a small image
 ONLY_A_PATH = "an image is only a path, and anyrec reads no other files for it; embed the images' bytes"
-UINT8 = np.dtype(np.uint8)
+
+
+AnyOp: TypeAlias = Op | Apply | Normalize | Callable[[Any, np.random.Generator], Any]
+
+
+class SeededOp(NamedTuple):
+    """An op with its random numbers for each sample of a batch. The fields of a group share one."""
+
+    op: AnyOp
+    random: list[list[float]]
+    function: Any = None  # the user's function of an Apply or a callable, as it is called
+    plans: dict[int, Plan] | None = None  # by sample, where several fields take the op
+    follow: Callable[[int, Any], Any] | None = None  # takes a sample's boxes or the like along with its image
+    is_alone: bool = False  # for a callable: whether no other thread shares the global generators
+    taken: dict[int, Plan] | None = None  # where an image leaves its own steps for its boxes
+    labels: tuple[str, ...] = ()  # the fields that an Apply would leave behind if it changed the size
+
+    def step(self, op: Op, at: int, height: int, width: int) -> CropResize:
+        """Return a geometric op's step. The first field to ask plans it, and the others follow at their own scale."""
+        if self.plans is None:
+            return op.step(height, width, self.random[at])
+        if at not in self.plans:
+            self.plans[at] = Plan(op.step(height, width, self.random[at]), height, width)
+        step = self.plans[at].at_scale(height, width, resizes=op.resizes)
+        if self.taken is not None:
+            self.taken[at] = Plan(step, height, width)
+        return step
 
 
 @dataclass
@@ -32,14 +59,14 @@ class ColumnDecoder:
 
     values: Column
     location: Callable[[int], str]
-    ops: Sequence[SeededOp] = ()
-    name: str = ""
-    field: Field | None = None
+    ops: Sequence[SeededOp]
+    name: str
+    field: Field
 
     def run(self, pool: Pool) -> Column:
         """Return one array where the results have one shape, and else a list."""
         self._slots = Slots(len(self.values), pool)
-        self._role = self.field.role if self.field else None
+        self._role = self.field.role
         self._roles: dict[object, Role] = {}
         if self._is_light():
             self._decode_slice(range(len(self.values)))
@@ -69,7 +96,7 @@ class ColumnDecoder:
         jpeg = type(first) is Picture and plain_jpeg(first)
         if not jpeg:
             return 0
-        outs = self._slots.rows(span, jpeg.shape, UINT8)
+        outs = self._slots.rows(span, jpeg.shape, np.dtype(np.uint8))
         if outs is None:
             return 0
         return decode_alike(jpeg, self.values[span.start : span.stop], outs)  # type: ignore[arg-type]
@@ -93,7 +120,7 @@ class ColumnDecoder:
                         if type(value) is not Canvas:
                             if type(value) is not Picture:
                                 value = as_pixels(self._pixels(at, value))
-                            is_mask = self._checked_role(value) == "mask"
+                            is_mask = self._is_mask(value)
                             value = Canvas(value)
                         self._take(at, value, seeded, op, is_mask=is_mask)
                     if seeded.follow:
@@ -107,14 +134,13 @@ class ColumnDecoder:
                 if isinstance(op, AsPixels):
                     value = value.planes.transpose(1, 2, 0)
             elif isinstance(op, Apply):
-                given = self._for_transform(at, value, op)
-                value = call_seeded(op.fn, given, seeded.random[at][0], lambda: self.location(at))
-                if seeded.labels:
-                    self._check_size(given, value, seeded.labels)
+                value = self._apply(at, value, seeded, op)
             else:
-                value = self._call(at, op, self._own(at, value), seeded)
+                value = self._call(at, value, seeded)
         if type(value) is Normalized:
             return value
+        if type(value) is Canvas:
+            return self._pixels(at, value)
         return without_pillow(self._pixels(at, value))
 
     def _take(self, at: int, canvas: Canvas, seeded: SeededOp, op: Op, *, is_mask: bool) -> None:
@@ -125,17 +151,6 @@ class ColumnDecoder:
         if is_mask and np.ndim(fill):
             raise UsageError(f"a colour cannot fill the mask {self.name!r}; give fill by field, as a dict")
         canvas.take(step, "nearest" if is_mask else op.interpolation, fill, op.padding_mode)
-
-    def _check_size(self, given: Any, result: Any, labels: tuple[str, ...]) -> None:
-        if not (self._role or pixel_role(as_pixels(given))):
-            return
-        old, new = (size_of(as_pixels(image)) for image in (given, result))
-        if len(new) == 2 and new != old:
-            raise UsageError(
-                f"Apply changes the size of {self.name!r} from {old} to {new}, and leaves {labels[0]!r} behind. Give "
-                f"built-in ops, or a torchvision v2 or Albumentations transform, to the group {(self.name, *labels)}; "
-                f"to get it unchanged, add {labels[0]!r}: [] to ops"
-            )
 
     def _pixels(self, at: int, value: Any) -> Any:
         """Finish what is left to do to an image. The result may be a view, or read-only."""
@@ -152,42 +167,48 @@ class ColumnDecoder:
             return value.array()
         return value
 
-    def _for_transform(self, at: int, value: Any, op: Apply) -> Any:
-        if op.pil:
-            return as_pillow(self._pixels(at, value))
-        value = without_pillow(self._pixels(at, value))
-        if isinstance(value, np.ndarray):
-            return owned(value)
-        return value
-
-    def _own(self, at: int, value: Any) -> Any:
-        """Return a value that a user's function may change."""
-        if type(value) in (Canvas, Picture):
-            return owned(self._pixels(at, value))
-        return self._pixels(at, value)
-
-    def _checked_role(self, value: Any) -> Role:
+    def _is_mask(self, value: Any) -> bool:
         """Arrays of one shape and type share a role, and small ones take less time to flip than to judge."""
+        if type(value) is Picture:
+            return value.style.mode == "mask" or self._role == "mask"
         kind: object = type(value)
-        if type(value) is Picture and value.style.mode == "mask":
-            return "mask"
         if isinstance(value, np.ndarray):
             kind = (value.shape, value.dtype)
         if kind not in self._roles:
             self._roles[kind] = taken_as(self.name, self._role, value)
-        return self._roles[kind]
+        return self._roles[kind] == "mask"
 
-    def _call(self, at: int, function: Callable[[Any, np.random.Generator], Any], value: Any, seeded: SeededOp) -> Any:
+    def _apply(self, at: int, value: Any, seeded: SeededOp, op: Apply) -> Any:
+        given = self._pixels(at, value)
+        if op.pil:
+            given = as_pillow(given)
+        else:
+            given = without_pillow(given)
+        if isinstance(given, np.ndarray):
+            given = owned(given)
+        result = call_seeded(seeded.function, given, seeded.random[at][0], lambda: self.location(at))
+        labels = seeded.labels
+        if not labels or not (self._role or pixel_role(as_pixels(given))):
+            return result
+        old, new = (size_of(as_pixels(image)) for image in (given, result))
+        if len(new) == 2 and new != old:
+            raise UsageError(
+                f"Apply changes the size of {self.name!r} from {old} to {new}, and leaves {labels[0]!r} behind. Give "
+                f"built-in ops, or a torchvision v2 or Albumentations transform, to the group {(self.name, *labels)}; "
+                f"to get it unchanged, add {labels[0]!r}: [] to ops"
+            )
+        return result
+
+    def _call(self, at: int, value: Any, seeded: SeededOp) -> Any:
+        given = self._pixels(at, value)
+        if type(value) in (Canvas, Picture):
+            given = owned(given)  # the function may change it
         (draw,) = seeded.random[at]
         rng = np.random.default_rng(int(draw * 2**53))
-        if seeded.seeds_globals:
-            seed_globals(draw)
-        try:
-            result = function(value, rng)
-        except Exception as error:
-            error.add_note(f"at {self.location(at)}")
-            raise
-        if _contains(result, rng):
+        location = partial(self.location, at)
+        result = call_seeded(lambda one: seeded.function(one, rng), given, draw, location, is_alone=seeded.is_alone)
+        items = list(result.values()) if isinstance(result, Mapping) else result
+        if isinstance(items, tuple | list) and any(item is rng for item in items):
             raise UsageError(
                 f"the op for {self.name!r} is called as fn(value, rng), and took rng for a second input. "
                 "Wrap it, as in lambda value, rng: transform(value)"
@@ -232,9 +253,9 @@ def _decoded_inside(value: Any, styles: Mapping[MemberPath, DecodeOptions], path
     return owned(pixels_of(Picture(value["bytes"], style=styles[path])))
 
 
-def needs_picture(field: Field | None, first_op: object) -> bool:
+def needs_picture(field: Field, first_op: object) -> bool:
     """Tell whether a field's ops cannot take a null. Only a function fn(value, rng) is given one."""
-    return field is not None and field.kind == "picture" and isinstance(first_op, Op | Normalize | Apply)
+    return field.kind == "picture" and isinstance(first_op, Op | Normalize | Apply)
 
 
 def null_picture(name: str, location: str) -> DataError:
@@ -245,9 +266,3 @@ def null_picture(name: str, location: str) -> DataError:
 def located(error: DataError, location: str) -> DataError:
     """Return an image's error with its place, and with the next step."""
     return DataError(f"{with_location(error, location)}. `anyrec verify` lists all bad samples")
-
-
-def _contains(result: Any, rng: np.random.Generator) -> bool:
-    if isinstance(result, Mapping):
-        result = list(result.values())
-    return isinstance(result, tuple | list) and any(item is rng for item in result)

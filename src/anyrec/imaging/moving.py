@@ -1,6 +1,6 @@
 """Moves an image's boxes, points and instances with it, by their roles, for the loader and for `convert`."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,13 +10,10 @@ from anyrec.errors import UsageError
 from anyrec.imaging.canvas import Canvas
 from anyrec.imaging.shapes import WIDEST_ROW, array_of, could_be_geometry, pixel_role, sizes_of
 from anyrec.layouts.names import PER_BOX_FIELDS
-from anyrec.ops import Apply, CropResize, Normalize, Op
+from anyrec.ops import CropResize
 from anyrec.roles import Boxes, Points, Role
 from anyrec.schema import Array, Field
 
-AnyOp: TypeAlias = Op | Apply | Normalize | Callable[[Any, np.random.Generator], Any]
-
-Roles: TypeAlias = Mapping[str, Role | None]
 Sample: TypeAlias = Mapping[str, Any]
 
 PROBES = 32
@@ -54,29 +51,6 @@ def _scaled(start: int, length: int, old: int, new: int) -> tuple[int, int]:
     return new_start, new_length
 
 
-class SeededOp(NamedTuple):
-    """An op with its random numbers for each sample of a batch. The fields of a group share one."""
-
-    op: AnyOp
-    random: list[list[float]]
-    plans: dict[int, Plan] | None = None  # by sample, where several fields take the op
-    follow: Callable[[int, Any], Any] | None = None  # takes a sample's boxes or the like along with its image
-    seeds_globals: bool = False  # for a callable, where no other thread shares them
-    taken: dict[int, Plan] | None = None  # where an image leaves its own steps for its boxes
-    labels: tuple[str, ...] = ()  # the fields that an Apply would leave behind if it changed the size
-
-    def step(self, op: Op, at: int, height: int, width: int) -> CropResize:
-        """Return a geometric op's step. The first field to ask plans it, and the others follow at their own scale."""
-        if self.plans is None:
-            return op.step(height, width, self.random[at])
-        if at not in self.plans:
-            self.plans[at] = Plan(op.step(height, width, self.random[at]), height, width)
-        step = self.plans[at].at_scale(height, width, resizes=op.resizes)
-        if self.taken is not None:
-            self.taken[at] = Plan(step, height, width)
-        return step
-
-
 def settled_roles(schema: Mapping[str, Field], samples: Sequence[Sample]) -> dict[str, Role | None]:
     """Return the fields' roles, with what the schema leaves open taken from some samples."""
     roles = {}
@@ -99,7 +73,7 @@ class Mover:
     A field that plainly has such rows follows even from outside the group, since it would else label the wrong boxes.
     """
 
-    def __init__(self, group: Sequence[str], roles: Roles, samples: Sequence[Sample]) -> None:
+    def __init__(self, group: Sequence[str], roles: Mapping[str, Role | None], samples: Sequence[Sample]) -> None:
         self.roles = roles
         places = [name for name in group if isinstance(roles[name], Boxes | Points)]
         self.boxes = next((name for name in places if isinstance(roles[name], Boxes)), None)

@@ -12,7 +12,6 @@ from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
 from itertools import count
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -31,7 +30,7 @@ _TORCH_STREAM = 0x9E3779B9
 MAX_SPREAD = 4096  # more items than this, in containers within containers, are a table of data
 MAX_LIBRARY_STEPS = 3  # a class, its method and that one's helper; further steps lead to all of an installed library
 
-_LEAVES = {str, bytes, int, float, bool, type(None), np.ndarray, ModuleType, random.SystemRandom}
+_LEAVES = _FIXED | {np.ndarray, ModuleType, random.SystemRandom}
 
 
 def global_generators() -> list[Any]:
@@ -56,15 +55,15 @@ def reseed(generator: Any, seed: int) -> None:
         generator.set_state(dict(type(generator._bit_generator)(seed).state))
 
 
-def restorers(generators: Iterable[Any]) -> list[Callable[[], object]]:
-    """Return for each generator a function that takes it back to its present state."""
-    return list(map(_restorer, generators))
-
-
-def _restorer(generator: Any) -> Callable[[], object]:
-    if hasattr(generator, "manual_seed"):  # older releases of torch cannot pickle theirs
-        return partial(generator.set_state, generator.get_state())
-    return partial(generator.__setstate__, generator.__getstate__())
+def restoring(generators: Iterable[Any]) -> ExitStack:
+    """Return a context whose end takes the generators back to their present states."""
+    stack = ExitStack()
+    for generator in generators:
+        if hasattr(generator, "manual_seed"):  # older releases of torch cannot pickle theirs
+            stack.callback(generator.set_state, generator.get_state())
+        else:
+            stack.callback(generator.__setstate__, generator.__getstate__())
+    return stack
 
 
 def generators_of(function: object) -> list[Any]:
@@ -214,7 +213,17 @@ _locks: dict[tuple[int, int], threading.RLock] = {}
 
 @contextmanager
 def seeded_by(draw: float, *, is_alone: bool) -> Iterator[None]:
-    """Have each `UserFunction` that this thread calls seed its generators from a number in [0, 1)."""
+    """Have each `UserFunction` that this thread calls seed its generators from a number in [0, 1).
+
+    The global generators are seeded too, unless other threads use them meanwhile.
+    """
+    if is_alone:
+        seed = int(draw * 2**32)
+        random.seed(seed)
+        np.random.seed(seed)
+        if "torch" in sys.modules:
+            # The CPU's alone, so that CUDA is not touched. With numpy's seed it would draw numpy's numbers.
+            sys.modules["torch"].default_generator.manual_seed(seed ^ _TORCH_STREAM)
     token = _chance.set(Chance(int(draw * 2**53), count(), is_alone))
     try:
         yield
@@ -269,14 +278,13 @@ class UserFunction:
             return self._seeded(arguments, key)
         known = self.generators
         again = (detached(arguments[0], {}), *copy.deepcopy(arguments[1:]))
-        rewind = restorers(global_generators())
+        rewind = restoring(global_generators())
         result = self._seeded(arguments, key)
         found = self._generators = generators_of(self.function)
         is_replaced = os.getpid() != self._home and found != known
         if chance.is_alone and (len(found) > len(known) or is_replaced):
             # The call drew from a generator that it had only just made, as it would in every worker and epoch.
-            for restore in rewind:
-                restore()
+            rewind.close()
             return self._seeded(again, key)
         return result
 
@@ -288,8 +296,7 @@ class UserFunction:
             if os.getpid() == self._home:  # where other threads, and the training itself, may use them too
                 for generator in sorted(generators, key=id):
                     stack.enter_context(_lock_of(generator))
-                for restore in restorers(generators):
-                    stack.callback(restore)
+                stack.enter_context(restoring(generators))
             for generator, seed in zip(generators, hashed(*key, np.arange(len(generators))).tolist(), strict=True):
                 reseed(generator, seed)
             return self._result(arguments)
@@ -322,42 +329,16 @@ def _values(sample: Any) -> Any:
     return [sample]
 
 
-def seed_globals(draw: float) -> None:
-    """Seed Python's, numpy's and torch's global generators from a number in [0, 1)."""
-    seed = int(draw * 2**32)
-    random.seed(seed)
-    np.random.seed(seed)
-    torch = sys.modules.get("torch")
-    if torch is not None:
-        # The CPU's alone, so that CUDA is not touched. With numpy's seed it would draw numpy's numbers.
-        torch.default_generator.manual_seed(seed ^ _TORCH_STREAM)
-
-
-@contextmanager
-def globals_restored() -> Iterator[None]:
-    """Leave the global generators as they were, for the training that shares this process."""
-    saved = restorers(global_generators())
+def call_seeded(
+    function: Callable[[Any], Any], value: Any, draw: float, location: Callable[[], str], *, is_alone: bool = True
+) -> Any:
+    """Call a function with the generators seeded. An exception keeps its type, and says which sample it arose at."""
     try:
-        yield
-    finally:
-        for restore in saved:
-            restore()
-
-
-def call_seeded(function: Callable[[Any], Any], value: Any, draw: float, location: Callable[[], str]) -> Any:
-    """Call a transform with the generators seeded."""
-    seed_globals(draw)
-    try:
-        with seeded_by(draw, is_alone=True):
+        with seeded_by(draw, is_alone=is_alone):
             return function(value)
     except Exception as error:
-        name_sample(error, location())
+        if len(error.args) == 1 and str(error) == error.args[0]:
+            error.args = (f"{location()}: {error}",)
+        else:
+            error.add_note(f"at {location()}")
         raise
-
-
-def name_sample(error: Exception, location: str) -> None:
-    """Have an exception say which sample it arose at. It keeps its type."""
-    if len(error.args) == 1 and str(error) == error.args[0]:
-        error.args = (f"{location}: {error}",)
-    else:
-        error.add_note(f"at {location}")

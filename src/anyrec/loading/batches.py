@@ -15,7 +15,7 @@ from anyrec.codecs.images import owned
 from anyrec.errors import DataError, RefusedError, UsageError
 from anyrec.imaging.decoder import null_picture
 from anyrec.imaging.stacking import stack
-from anyrec.imaging.user_functions import UserFunction, call_seeded, seed_globals, seeded_by
+from anyrec.imaging.user_functions import UserFunction, call_seeded, seeded_by
 from anyrec.imaging.values import without_pillow
 from anyrec.loading.groups import Groups
 from anyrec.loading.schedule import BatchPlan, Sampler
@@ -365,8 +365,6 @@ class BatchBuilder:
                     )
             if collate:
                 draw = uniform(COLLATES, self.seed, plan.epoch, plan.slots[:1]).item()
-                if self.seeds_globals:
-                    seed_globals(draw)
                 with seeded_by(draw, is_alone=self.seeds_globals):
                     return _collated(collate, samples, added), None
             batch, fields = batch_of(samples, fields)

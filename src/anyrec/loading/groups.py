@@ -1,20 +1,19 @@
 """Groups the loader's ops by the fields that share them, and refuses those that part an image from its labels."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from anyrec.codecs.image_files import GREY_MODES, header
 from anyrec.errors import DataError, UsageError
-from anyrec.imaging.decoder import needs_picture
-from anyrec.imaging.moving import PIXELS, PROBES, AnyOp, Mover, Plan, Sample, SeededOp, are_relative, settled_roles
+from anyrec.imaging.decoder import AnyOp, SeededOp, needs_picture
+from anyrec.imaging.moving import PIXELS, PROBES, Mover, Plan, Sample, are_relative, settled_roles
 from anyrec.imaging.shapes import are_alike, could_be_geometry, pixel_role, role_call, size_of, sizes_of, taken_as
-from anyrec.imaging.user_functions import UserFunction, seeded_by
+from anyrec.imaging.user_functions import UserFunction
 from anyrec.imaging.values import as_pixels
 from anyrec.layouts.names import TARGET_FIELDS
 from anyrec.lazy import cached_property
@@ -31,20 +30,13 @@ STREAM = 1  # keeps the ops' random numbers apart from others
 LIBRARIES = ("torchvision.transforms.v2", "albumentations")  # whose transforms are adapted
 
 
-class Entry(NamedTuple):
-    """One op, and the fields that share its random numbers."""
-
-    fields: tuple[str, ...]
-    op: AnyOp
-
-
 class Groups:
     """`Loader`'s `ops`, checked against a source."""
 
     def __init__(self, ops: Ops, source: Source) -> None:
         self._source = source
         self._schema = source.schema
-        self._entries: list[Entry] = []
+        self._entries: list[tuple[tuple[str, ...], AnyOp]] = []  # each op, after the fields that share its draws
         self._left_alone: set[str] = set()
         self._views: dict[tuple[str, ...], list[range]] = {}  # the numbers of each view's entries
         for names, given in ops.items():
@@ -81,7 +73,7 @@ class Groups:
                 raise UsageError("Views gives arrays, which cannot be bfloat16; cast afterwards")
             if isinstance(op, Op) and isinstance(op.fill, Mapping):
                 self._known(op.fill)
-            self._entries.append(Entry(fields, _checked(op, fields)))
+            self._entries.append((fields, _checked(op, fields)))
         return range(start, len(self._entries))
 
     @cached_property
@@ -100,18 +92,19 @@ class Groups:
                 self._samples = [{**sample, name: as_pixels(sample.get(name))} for sample in self._samples]
         for number, (fields, op) in enumerate(self._entries):
             if isinstance(op, Op):
-                self._entries[number] = Entry(self._with_followers(fields), op)
+                self._entries[number] = (self._with_followers(fields), op)
             elif isinstance(op, Apply) and _is_foreign(op.fn):
-                self._adapt(number, op)
+                self._adapt(number, self._with_followers(fields), op)
             elif isinstance(op, Normalize) and len(fields) > 1:
-                self._entries[number] = Entry(tuple(filter(self._is_normalised, fields)) or fields, op)
+                self._entries[number] = (tuple(filter(self._is_normalised, fields)) or fields, op)
         moved = [name for name in self._roles if self._geometry(name)]
         moved = [name for name in moved if self._roles[name] == "instances" or not self._is_follower(name)]
         for name in moved:
             with suppress(DataError):  # which is reported when the sample is loaded
                 self._check_takes_ops(name)
         labels = [name for name in self._roles if name not in self._left_alone and self._is_label(name)]
-        self._left_behind = tuple(name for name in labels if not self._has_own_function(name))
+        with_function = {name for number in self.functions.keys() - self.together for name in self._entries[number][0]}
+        self._left_behind = tuple(name for name in labels if name not in with_function)
         images = [name for name, role in self._roles.items() if role == "image" or (role is None and name in moved)]
         for name in labels:
             others = [image for image in images if image != name]
@@ -119,10 +112,9 @@ class Groups:
             if owners and not any(self._follows(name, owner) for owner in owners):
                 raise UsageError(self._explain(name, owners[0]))
 
-    def _adapt(self, number: int, op: Apply) -> None:
+    def _adapt(self, number: int, fields: tuple[str, ...], op: Apply) -> None:
         from anyrec.imaging.foreign import Foreign, moves
 
-        fields = self._with_followers(self._entries[number].fields)
         adapted = Foreign(op.fn, fields, self._movers[fields], pil=op.pil)
         if moves(op.fn):
             self._moving.add(number)
@@ -130,7 +122,7 @@ class Groups:
         if len(fields) > 1:
             self.functions[number] = UserFunction(adapted)
             self.together.add(number)
-        self._entries[number] = Entry(fields, op)
+        self._entries[number] = (fields, op)
 
     def adapted(self, transform: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Return `Loader`'s `transform` as a function of the dataset's samples."""
@@ -153,9 +145,6 @@ class Groups:
         if self._source.info.tuple_fields is None:
             return adapted
         return partial(_on_tuple, adapted, self._source.info.tuple_fields)
-
-    def _has_own_function(self, name: str) -> bool:
-        return any(name in self._entries[number].fields for number in self.functions.keys() - self.together)
 
     def _with_followers(self, group: tuple[str, ...]) -> tuple[str, ...]:
         """Put a group's boxes and their rows behind its images, which choose the steps."""
@@ -243,15 +232,15 @@ class Groups:
     def views(self) -> Iterable[tuple[set[str], range]]:
         """Yield each view's fields, with those that follow their boxes, and the numbers of its ops."""
         for group, views in self._views.items():
-            fields = set(group).union(*(self._entries[number].fields for view in views for number in view))
+            fields = set(group).union(*(self._entries[number][0] for view in views for number in view))
             yield from ((fields, view) for view in views)
 
     def replace_last(self, name: str, op: AnyOp) -> None:
         """Have a field take another op in place of its last, which draws no random numbers."""
         number = max(number for number, (fields, _) in enumerate(self._entries) if name in fields)
         fields, old = self._entries[number]
-        self._entries[number] = Entry(tuple(other for other in fields if other != name), old)
-        self._entries.append(Entry((name,), op))
+        self._entries[number] = (tuple(other for other in fields if other != name), old)
+        self._entries.append(((name,), op))
 
     def draw(
         self, seed: int, epoch: int, slots: Array, numbers: Sequence[int], *, seeds_globals: bool = False
@@ -268,7 +257,7 @@ class Groups:
             plans: dict[int, Plan] | None = None
             if len(fields) > 1:
                 plans = {}  # where the first field leaves its steps for the others
-            seeded = SeededOp(self._wrapped(number, op, seeds_globals), random, plans, None, seeds_globals)
+            seeded = SeededOp(op, random, self.functions.get(number), plans, is_alone=seeds_globals)
             mover = self._movers.get(fields) if isinstance(op, Op) else None
             taken: dict[int, Plan] = {}
             kept: dict[int, Array | None] = {}
@@ -282,14 +271,6 @@ class Groups:
                     own = seeded._replace(labels=tuple(label for label in self._left_behind if label != name))
                 drawn.setdefault(name, []).append(own)
         return drawn
-
-    def _wrapped(self, number: int, op: AnyOp, is_alone: bool) -> AnyOp:
-        function = self.functions.get(number)
-        if function is None:
-            return op
-        if isinstance(op, Apply):
-            return Apply(function, op.pil)
-        return partial(_call_op, function, is_alone)
 
     def _known(self, names: Any) -> tuple[str, ...]:
         if isinstance(names, str):
@@ -383,13 +364,6 @@ def _on_tuple(function: Callable[[Sample], Sample], fields: tuple[str, ...], sam
     return tuple(result[name] for name in fields)
 
 
-def _call_op(function: UserFunction, is_alone: bool, value: Any, rng: np.random.Generator) -> Any:
-    """Seed the op's own generators by the state of `rng`, since a draw from it would shift the op's numbers."""
-    draw = rng.bit_generator.state["state"]["state"] % 2**53 / 2**53
-    with seeded_by(draw, is_alone=is_alone):
-        return function(value, rng)
-
-
 def _random(ops: dict[int, AnyOp]) -> list[int]:
     return [number for number, op in ops.items() if not isinstance(op, Op) or op.draws]
 
@@ -402,7 +376,8 @@ def _crops(ops: dict[int, AnyOp]) -> list[int]:
 def _up_to_last_crop(ops: dict[int, AnyOp]) -> list[str]:
     """Describe the ops that decide what a field's fixed crops show."""
     last = max(_crops(ops), default=-1)
-    return [re.sub(r", (fill|interpolation)=.*", "", repr(op)) for number, op in ops.items() if number <= last]
+    looks = dict.fromkeys(["fill", "padding_mode", "interpolation"])  # in which fields may differ
+    return [f"{type(op)} {vars(op) | looks}" for number, op in ops.items() if number <= last]
 
 
 def _checked(op: Any, fields: tuple[str, ...]) -> AnyOp:

@@ -13,7 +13,7 @@ import numpy as np
 
 from anyrec.dataset import Dataset
 from anyrec.errors import UsageError
-from anyrec.imaging.user_functions import globals_restored
+from anyrec.imaging.user_functions import global_generators, restoring
 from anyrec.loading.batches import BatchBuilder, BuiltBatch, Finishing, Tally, TupleBatch
 from anyrec.loading.groups import Groups, Ops
 from anyrec.loading.ranks import WorldSize, resolve
@@ -266,7 +266,7 @@ class Loader:
 
             def build(steps: list[Fetched]) -> Results:
                 if builder.seeds_globals:
-                    with globals_restored():
+                    with restoring(global_generators()):  # for the training that shares this process
                         return self._prepared(_build(builder, steps, SERIAL))
                 with in_turn(turn) if self._is_light else nullcontext():
                     results = _build(builder, steps, pool)

@@ -9,8 +9,7 @@ import numpy as np
 import xxhash
 
 from anyrec.errors import DataError, RefusedError
-from anyrec.imaging.decoder import ColumnDecoder, decoded_apart
-from anyrec.imaging.moving import SeededOp
+from anyrec.imaging.decoder import ColumnDecoder, SeededOp, decoded_apart
 from anyrec.imaging.stacking import stack
 from anyrec.keys import as_number
 from anyrec.lazy import cached_property

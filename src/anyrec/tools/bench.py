@@ -13,7 +13,7 @@ import numpy as np
 
 from anyrec.dataset import Dataset
 from anyrec.errors import DataError
-from anyrec.imaging.moving import SeededOp
+from anyrec.imaging.decoder import SeededOp
 from anyrec.loading.loader import Loader
 from anyrec.loading.windows import window_plan
 from anyrec.ops import Op, RandomResizedCrop
