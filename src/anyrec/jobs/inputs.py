@@ -61,8 +61,8 @@ class StoredView(View):
             self.schema = {name: self.inner.schema[name] for name in fields}
         self.info = replace(self.inner.info, keyed=_has_keys_to_keep(given), find_tuple_fields=lambda: None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StoredView, (self.given, self._fields, self._roles)
+    def parts(self) -> tuple[Any, ...]:
+        return (self.given, self._fields, self._roles)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if fields is None and self._fields:
@@ -119,14 +119,14 @@ def view_digest(view: Source) -> str | None:
 
 
 def _parts(value: object) -> Iterator[object]:
-    """Take views apart as pickle does, down to the opened files and to the arguments that made each view."""
+    """Take views apart, down to the opened files and to the arguments that made each view."""
     if isinstance(value, list | tuple):
         yield len(value)
         for item in value:
             yield from _parts(item)
-    elif isinstance(value, Source) and is_built_in(type(value)) and not isinstance(value, Reopenable):
+    elif isinstance(value, Source) and is_built_in(type(value)) and value.parts():
         yield type(value).__name__
-        yield from _parts(value.__reduce__()[1])
+        yield from _parts(value.parts())
     else:
         yield value
 

@@ -44,12 +44,12 @@ def _traced(source: Source, positions: Array) -> Array:
     if isinstance(source, Selected):
         return _traced(source.inner, source.indices[positions])
     if isinstance(source, ConcatSource):
-        bounds = offsets_of([len(part) for part in source.parts])
+        bounds = offsets_of([len(part) for part in source.sources])
         owners = bounds.searchsorted(positions, "right") - 1
         numbers = np.empty(len(positions), np.uint64)
         for owner in np.unique(owners).tolist():
             own = owners == owner
-            numbers[own] = _traced(source.parts[owner], positions[own] - bounds[owner])
+            numbers[own] = _traced(source.sources[owner], positions[own] - bounds[owner])
         return numbers
     if isinstance(source, View) and not isinstance(source, WithOptions):
         return _traced(source.inner, positions)

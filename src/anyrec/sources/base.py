@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 import xxhash
@@ -252,6 +252,10 @@ class Source(ABC):
             return type(self).__qualname__, len(self), list(self.schema)
         return [(origin.dialect, origin.samples, origin.data.digest()) for origin in self.info.origins]
 
+    def parts(self) -> tuple[Any, ...]:
+        """Return the arguments that made one of anyrec's views or joins. Any other source has none."""
+        return ()
+
     def samples(self, positions: Array, pool: Pool) -> list[Any]:
         """Return decoded samples.
 
@@ -290,6 +294,11 @@ class View(Source):
     def __init__(self, inner: Source) -> None:
         self.inner = inner
         self.info = inner.info
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if self.parts():
+            return type(self), self.parts()
+        return super().__reduce_ex__(protocol)
 
     # These two wait until they are asked for, since a mapped source must run its function to know them.
     @cached_property

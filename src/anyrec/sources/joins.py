@@ -35,9 +35,9 @@ class ConcatSource(Source):
         names = dict.fromkeys(name for part in parts for name in part.schema)
         stated = [roles_of(part.schema) for part in parts if len(part)]
         common = {name: roles.joined(name, (own.get(name) for own in stated)) for name in names}
-        self.parts = [with_roles(part, common) for part in parts]
+        self.sources = [with_roles(part, common) for part in parts]
         classes = _common_classes(parts)
-        self._filled = [part for part in self.parts if len(part)] or self.parts[:1]
+        self._filled = [part for part in self.sources if len(part)] or self.sources[:1]
         self._bounds = offsets_of([len(part) for part in parts])
         self._starts: list[int] = self._bounds[:-1].tolist()
         self._searches = 0
@@ -54,7 +54,10 @@ class ConcatSource(Source):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ConcatSource, (self.parts, self._are_shards)
+        return ConcatSource, self.parts()
+
+    def parts(self) -> tuple[Any, ...]:
+        return self.sources, self._are_shards
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
@@ -69,7 +72,7 @@ class ConcatSource(Source):
         owners = owners[order]
         within = positions[order] - self._bounds[owners]
         cuts = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(owners)]
-        return [(self.parts[owners[start]], within[start:end]) for start, end in pairwise(cuts)], np.argsort(order)
+        return [(self.sources[owners[start]], within[start:end]) for start, end in pairwise(cuts)], np.argsort(order)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         shares, order = self._split(positions)
@@ -113,7 +116,7 @@ class ConcatSource(Source):
 
     def _locate(self, position: int) -> tuple[Source, int]:
         owner = bisect_right(self._starts, position) - 1
-        return self.parts[owner], int(position) - self._starts[owner]
+        return self.sources[owner], int(position) - self._starts[owner]
 
     def key(self, position: int) -> Key:
         if not self.info.keyed:
@@ -125,20 +128,20 @@ class ConcatSource(Source):
         if not self.info.keyed:
             return super().find(key)
         self._searches += 1
-        listing_has_paid_off = self._searches * len(self.parts) > len(self)
-        if len(self.parts) > FEW_PARTS and listing_has_paid_off:
+        listing_has_paid_off = self._searches * len(self.sources) > len(self)
+        if len(self.sources) > FEW_PARTS and listing_has_paid_off:
             likely = self._key_hashes.find(xxh3_64_intdigest(as_bytes(key)))
             found = self._find_in(sorted({bisect_right(self._starts, at) - 1 for at in likely}), key)
             if found:
                 return found
-        return self._find_in(range(len(self.parts)), key)  # a part may know a key by another spelling
+        return self._find_in(range(len(self.sources)), key)  # a part may know a key by another spelling
 
     def _find_in(self, owners: Iterable[int], key: Key) -> list[int]:
-        return [self._starts[owner] + at for owner in owners for at in self.parts[owner].find(key)]
+        return [self._starts[owner] + at for owner in owners for at in self.sources[owner].find(key)]
 
     @cached_property
     def _key_hashes(self) -> Lookup:
-        keys = (as_bytes(part.key(at)) for part in self.parts for at in range(len(part)))
+        keys = (as_bytes(part.key(at)) for part in self.sources for at in range(len(part)))
         hashes = np.fromiter(map(xxh3_64_intdigest, keys), np.uint64, len(self))
         return Lookup(lambda: hashes)
 
@@ -147,15 +150,15 @@ class ConcatSource(Source):
         return part.location(at)
 
     def blocks(self) -> Array:
-        starts = [start + blocks_of(part)[:-1] for part, start in zip(self.parts, self._starts, strict=True)]
+        starts = [start + blocks_of(part)[:-1] for part, start in zip(self.sources, self._starts, strict=True)]
         return np.append(np.concatenate(starts), len(self))
 
     def identity(self) -> object:
-        return [part.identity() for part in self.parts]
+        return [part.identity() for part in self.sources]
 
     @cached_property
     def cost(self) -> ReadCost:
-        costs = [part.cost for part in self.parts]
+        costs = [part.cost for part in self.sources]
         most: dict[str, int] = {}
         for cost in costs:
             for name, count in cost.of_fields(self.schema).samples_per_chunk.items():
@@ -334,8 +337,8 @@ class Zipped(View):
             find_classes=self._classes,
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Zipped, (self._sides,)
+    def parts(self) -> tuple[Any, ...]:
+        return (self._sides,)
 
     def _new_name(self, number: int, field: str) -> str:
         name, source = self._sides[number]

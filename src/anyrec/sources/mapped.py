@@ -42,8 +42,8 @@ class Mapped(View):
             inner.info, maps=maps, find_classes=lambda: self._classes, find_tuple_fields=self._tuple_fields
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Mapped, (self.inner, self.function)
+    def parts(self) -> tuple[Any, ...]:
+        return (self.inner, self.function)
 
     def samples(self, positions: Array, pool: Pool) -> list[Any]:
         return self._applied(self.inner.samples(positions, pool), pool)

@@ -35,8 +35,8 @@ class Selected(View):
         self.indices = indices
         self._lookup = Lookup(lambda: indices)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Selected, (self.inner, self.indices)
+    def parts(self) -> tuple[Any, ...]:
+        return (self.inner, self.indices)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -85,8 +85,8 @@ class Tupled(View):
         self.info = replace(inner.info, find_tuple_fields=lambda: fields)
         self.schema = {name: inner.schema.get(name, Field("object")) for name in fields}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tupled, (self.inner, self._fields)
+    def parts(self) -> tuple[Any, ...]:
+        return (self.inner, self._fields)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if fields is None:
@@ -114,8 +114,8 @@ class WithRoles(View):
         changed = [name for name, field in inner.schema.items() if field.mask != self.schema[name].mask]
         self._modes = {name: "mask" if self.schema[name].mask else "stored" for name in changed}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WithRoles, (self.inner, self._roles)
+    def parts(self) -> tuple[Any, ...]:
+        return (self.inner, self._roles)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if not self._modes:
@@ -168,8 +168,8 @@ class WithColumns(View):
         if "label" in columns or main_label(inner.schema) in columns:
             self.info = replace(self.info, find_classes=lambda: None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WithColumns, (self.inner, self._columns)
+    def parts(self) -> tuple[Any, ...]:
+        return (self.inner, self._columns)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if fields is None:

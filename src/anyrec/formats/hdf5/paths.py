@@ -261,7 +261,7 @@ class PathTemplate(Dialect):
         sizes = [1] * len(source)
         if options.sample_axis is not None:
             source = _rows_of(source, options)
-            sizes = list(map(len, source.parts))
+            sizes = list(map(len, source.sources))
         source.info = SourceInfo(
             keyed=options.sample_axis is None,
             left_out=[name for name in _other_paths(template) if name not in source.schema],

@@ -249,8 +249,8 @@ class Tabled(Selected):
             hints = replace(hints, numbers_classes=bool(about["classes"]))
             self.info = replace(self.info, hints=hints, find_classes=lambda: about["classes"] or None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tabled, (self.inner, self._arrays, self._digest, self._files)
+    def parts(self) -> tuple[Any, ...]:
+        return self.inner, self._arrays, self._digest, self._files
 
     def _version(self) -> str:
         find = self.inner.info.hints.find_version or str
