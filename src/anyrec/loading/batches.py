@@ -21,8 +21,7 @@ from anyrec.loading.groups import Groups
 from anyrec.loading.schedule import BatchPlan, Sampler
 from anyrec.order import uniform
 from anyrec.schema import Absent, Array, Column, Columns, columns_of
-from anyrec.sources.base import Source, as_python_numbers, decode_batch, each_or_error
-from anyrec.sources.columns import picked
+from anyrec.sources.base import Source, as_python_numbers, decode_batch, each_or_error, picked
 from anyrec.sources.mapped import Mapped, before_maps
 from anyrec.threads import SERIAL, Pool
 

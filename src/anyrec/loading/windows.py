@@ -19,8 +19,7 @@ from anyrec.lazy import cached_property
 from anyrec.loading.schedule import BatchPlan, Sampler
 from anyrec.order import permuted
 from anyrec.schema import Absent, Array, Columns
-from anyrec.sources.base import Source, window_size
-from anyrec.sources.columns import joined, picked
+from anyrec.sources.base import Source, joined, picked, window_size
 from anyrec.threads import Pool
 
 DEFAULT_WINDOW_BYTES = 10**9

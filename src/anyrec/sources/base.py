@@ -10,12 +10,11 @@ import xxhash
 
 from anyrec.errors import DataError, RefusedError
 from anyrec.imaging.decoder import ColumnDecoder, SeededOp, decoded_apart
-from anyrec.imaging.stacking import stack
+from anyrec.imaging.stacking import common_dtype, stack
 from anyrec.keys import as_number
 from anyrec.lazy import cached_property
 from anyrec.progress import progress
-from anyrec.schema import Absent, Array, Column, Columns, Field, Key, Tile, array_bytes, has_picture_fields
-from anyrec.sources.columns import has_images, joined
+from anyrec.schema import UNDECODED, Absent, Array, Column, Columns, Field, Key, Tile, array_bytes, has_picture_fields
 from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.threads import SERIAL, Pool
 
@@ -35,6 +34,28 @@ Fields = Sequence[str] | None  # None is every field, also one that only some re
 SMALL_SAMPLE_BYTES = 64
 BLOCK_BYTES = 4 << 20
 MIN_BLOCKS = 16
+
+
+def joined(parts: Sequence[Column]) -> Column:
+    """Put columns end to end. Values that no single type holds exactly become a list."""
+    arrays = [part for part in parts if isinstance(part, np.ndarray)]
+    if len(arrays) == len(parts) and len({array.shape[1:] for array in arrays}) == 1:
+        dtype = common_dtype(arrays)
+        if dtype is not None:
+            return np.concatenate(arrays, dtype=dtype, casting="unsafe")
+    return [value for part in parts for value in part]
+
+
+def picked(column: Column, index: Array) -> Column:
+    """Return the values at these places."""
+    if isinstance(column, np.ndarray):
+        return column[index]
+    return [column[at] for at in index.tolist()]
+
+
+def has_images(column: Column) -> bool:
+    """Tell whether the column holds images that are not decoded yet."""
+    return isinstance(column, list) and not UNDECODED.isdisjoint(map(type, column))
 
 
 def read_batch(source: "Source", positions: Array, fields: "Fields", pool: Pool) -> Columns:

@@ -15,8 +15,7 @@ from anyrec.keys import Lookup, as_bytes, offsets_of
 from anyrec.layouts.names import main_label, with_usual_roles
 from anyrec.lazy import cached_property
 from anyrec.schema import Absent, Array, Column, Columns, Field, Key, roles_of
-from anyrec.sources.base import Fields, Source, View, blocks_of, read_column, to_samples
-from anyrec.sources.columns import joined, picked
+from anyrec.sources.base import Fields, Source, View, blocks_of, joined, picked, read_column, to_samples
 from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.sources.views import with_roles
 from anyrec.threads import Pool

@@ -16,9 +16,8 @@ from anyrec.layouts.names import main_label, role_by_name
 from anyrec.lazy import cached_property
 from anyrec.roles import Role
 from anyrec.schema import Array, Column, Columns, Field, Key, Options, Picture, evenly_spaced, field_of
-from anyrec.sources.base import Fields, Source, View, blocks_of, fingerprint
+from anyrec.sources.base import Fields, Source, View, blocks_of, fingerprint, picked
 from anyrec.sources.cache import undecoded
-from anyrec.sources.columns import picked
 from anyrec.sources.facts import ReadCost
 from anyrec.threads import Pool
 

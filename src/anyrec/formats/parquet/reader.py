@@ -15,7 +15,7 @@ from anyrec.errors import DataError, FormatError, with_location, wrap_parse_erro
 from anyrec.formats.dialect import Container
 from anyrec.keys import offsets_of
 from anyrec.schema import Array, Column, evenly_spaced
-from anyrec.sources.columns import joined, picked
+from anyrec.sources.base import joined, picked
 from anyrec.storage.file import File, Stream
 from anyrec.threads import Pool
 
