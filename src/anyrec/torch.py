@@ -12,7 +12,7 @@ import numpy as np
 from anyrec.dataset import Dataset
 from anyrec.errors import UsageError
 from anyrec.imaging.values import AsPixels, affine
-from anyrec.loading import loader, ranks, schedule
+from anyrec.loading import loader, schedule
 from anyrec.loading.batches import BuiltBatch, each
 from anyrec.loading.groups import Ops
 from anyrec.loading.windows import DEFAULT_WINDOW_BYTES
@@ -90,7 +90,7 @@ class Loader(loader.Loader):
         threads: int | None = None,
         workers: int | None = None,
         rank: int | None = None,
-        world_size: ranks.WorldSize = None,
+        world_size: schedule.WorldSize = None,
         sampler: schedule.Sampler | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         max_bad_share: float = 0.1,
@@ -244,7 +244,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         seed: int = 0,
         drop_last: bool = False,
         rank: int | None = None,
-        world_size: ranks.WorldSize = None,
+        world_size: schedule.WorldSize = None,
         sampler: schedule.Sampler | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):

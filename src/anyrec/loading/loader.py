@@ -16,8 +16,7 @@ from anyrec.errors import UsageError
 from anyrec.imaging.user_functions import global_generators, restoring
 from anyrec.loading.batches import BatchBuilder, BuiltBatch, Finishing, Tally, TupleBatch
 from anyrec.loading.groups import Groups, Ops
-from anyrec.loading.ranks import WorldSize, resolve
-from anyrec.loading.schedule import BatchPlan, EpochSampler, Sampler, Schedule, have_same_samples
+from anyrec.loading.schedule import BatchPlan, EpochSampler, Sampler, Schedule, WorldSize, have_same_samples, resolve
 from anyrec.loading.windows import (
     DEFAULT_WINDOW_BYTES,
     MAX_WINDOW_BYTES,
