@@ -1,8 +1,10 @@
 """Sources over records, where a dialect says which records are samples and how to decode them."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -25,7 +27,7 @@ from anyrec.schema import (
     field_of,
 )
 from anyrec.sources.base import Fields, Source
-from anyrec.sources.facts import ReadCost, SourceInfo
+from anyrec.sources.facts import DialectHints, ReadCost, SourceInfo
 from anyrec.storage.file import File
 from anyrec.threads import Pool
 
@@ -81,15 +83,16 @@ class RecordsBase(Source):
     def cost(self) -> ReadCost:
         return ReadCost(self.records.file.size // max(1, len(self)) + SAMPLE_OVERHEAD_BYTES)
 
-    def set_default_mode(self, mode: str) -> None:
-        """Have the images of all fields come in this `mode`, unless the caller of `open` names another."""
-        hints = replace(self.info.hints, decoding=dict.fromkeys(self.schema, DecodeOptions(mode)))
-        self.info = replace(self.info, hints=hints)
+    def _hinted(self, mode: str, sidecars: Sequence[File] = ()) -> SourceInfo:
+        """Return the info of a source whose images come in `mode` by default, and that depends on further files."""
+        hints = DialectHints(decoding=dict.fromkeys(self.schema, DecodeOptions(mode)), sidecars=sidecars)
+        return replace(self.info, hints=hints)
 
-    def add_sidecar(self, file: File) -> None:
-        """Note a further `file` that the samples depend on."""
-        hints = replace(self.info.hints, sidecars=[*self.info.hints.sidecars, file])
-        self.info = replace(self.info, hints=hints)
+    def with_info(self, **facts: Any) -> Self:
+        """Return the same samples, of which more is known. Unlike a view, it adds no step to a read."""
+        described = copy.copy(self)
+        described.info = replace(self.info, **facts)
+        return described
 
     def decoded(self, rows: Array, decode: Callable[[bytes], Any]) -> list[Any]:
         """Read the records in these `rows`, and apply `decode` to each."""
@@ -144,19 +147,16 @@ class RecordSource(RecordsBase):
         super().__init__(records, rows)
         self._decode = decode
         self.schema = {}
-        for name, column in columns_of(self._probes).items():
+        for name, column in columns_of(self._probes()).items():
             self.schema[name] = field_of([value for value in column if value is not Absent.FIELD])
-        self.set_default_mode(mode)
+        self.info = self._hinted(mode)
 
-    @cached_property
     def _probes(self) -> list[Mapping[str, Any]]:
         """A few samples. One that is damaged or refused does not keep the others from opening."""
         samples = []
         for row in self.rows_at(evenly_spaced(len(self), PROBES)):
-            try:
+            with suppress(DataError):
                 samples += self.decoded(np.array([row]), self._decode)
-            except DataError:
-                continue
         return samples
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
@@ -174,11 +174,13 @@ class Part(NamedTuple):
 class PartsSource(RecordsBase):
     """Samples with a record for each field, which is read only if it is asked for. The first part gives the keys."""
 
-    def __init__(self, records: Records, parts: Mapping[str, Part], *, mode: str = "stored") -> None:
+    def __init__(
+        self, records: Records, parts: Mapping[str, Part], *, mode: str = "stored", sidecars: Sequence[File] = ()
+    ) -> None:
         super().__init__(records, next(iter(parts.values())).rows)
         self._parts = parts
         self.schema = {name: part.field for name, part in parts.items()}
-        self.set_default_mode(mode)
+        self.info = self._hinted(mode, sidecars)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if fields is None:

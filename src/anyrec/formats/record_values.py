@@ -12,7 +12,7 @@ import numpy as np
 from anyrec.codecs.encodings import BYTES, IMAGE, JSON, NUMBER, TEXT, Embedded, Encoding, infer_encoding
 from anyrec.codecs.image_files import file_type
 from anyrec.codecs.stand_ins import as_text
-from anyrec.errors import DataError, UsageError, wrap_parse_errors
+from anyrec.errors import DataError, UsageError
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.record_sources import Part, PartsSource, RecordsBase, RecordSource
 from anyrec.formats.records import PROBES, Records
@@ -75,17 +75,17 @@ def value_source(records: Records, rows: Array | None, options: Options, *, is_s
         encoding = encoding._replace(content=BYTES)
         source = PartsSource(records, {"data": Part(Field("bytes"), rows, encoding.decoder())})
     else:
-        source = RecordSource(records, _Entries(encoding, probes, options.allow), rows)
-        source.cost = replace(source.cost, holds_gil=not has_picture_fields(source.schema))
-    source.info = replace(source.info, inferred=[f"the values are {encoding}"])
-    return source
+        source = _Entries(records, rows, encoding, probes, options.allow)
+    return source.with_info(inferred=[f"the values are {encoding}"])
 
 
-class _Entries:
-    """Turns a record into a sample: a dict's entries by name, and a short list's by place."""
+class _Entries(RecordSource):
+    """Takes each record for a sample: a dict's entries by name, and a short list's by place."""
 
-    def __init__(self, encoding: Encoding, probes: Sequence[bytes], allow: Sequence[str]) -> None:
-        self._decode = encoding.decoder(allow)
+    def __init__(
+        self, records: Records, rows: Array | None, encoding: Encoding, probes: Sequence[bytes], allow: Sequence[str]
+    ) -> None:
+        self._value_of = encoding.decoder(allow)
         values = decoded_probes(probes, encoding, allow)
         lengths = {len(value) for value in values if isinstance(value, list)}
         is_ragged_json = encoding.content == JSON and len(lengths) > 1
@@ -96,9 +96,11 @@ class _Entries:
             embedded = Embedded.inferred([sample[name] for sample in samples if name in sample])
             if embedded and embedded.encoding.content == IMAGE:
                 self._images[name] = embedded
+        super().__init__(records, self._sample, rows)
+        self.cost = replace(self.cost, holds_gil=not has_picture_fields(self.schema))
 
-    def __call__(self, record: bytes) -> dict[str, Any]:
-        value = self._decode(record)
+    def _sample(self, record: bytes) -> dict[str, Any]:
+        value = self._value_of(record)
         sample = self._named(value)
         if isinstance(value, dict) and len(sample) < len(value):
             raise DataError("two of the record's names are spelled alike")
@@ -159,26 +161,28 @@ def template_source(records: Records, template: Template, allow: tuple[str, ...]
     else:
         main = "image" if "" in found and found[""][0].field.kind == "picture" else "data"
         source = TemplateSource(records, template, parts, {"": main})
-    source.info = replace(source.info, inferred=inferred)
-    return source
+    return source.with_info(inferred=inferred)
 
 
 class TemplateSource(PartsSource):
     """A template's samples. `parts` has the template's field names, and `renamed` the public ones where they differ."""
 
     def __init__(
-        self, records: Records, template: Template, parts: Mapping[str, Part], renamed: Mapping[str, str] = {}
+        self,
+        records: Records,
+        template: Template,
+        parts: Mapping[str, Part],
+        renamed: Mapping[str, str],
+        mode: str = "stored",
     ) -> None:
         self._template = template
-        self._stored_names = {name: name for name in parts if name not in renamed}
-        for name in parts.keys() & renamed.keys():
-            public = renamed[name]
-            while public in self._stored_names:
+        self._stored_names: dict[str, str] = {}
+        for name in parts:
+            public = renamed.get(name, name)
+            while name in renamed and public in parts:
                 public += "_"
             self._stored_names[public] = name
-        order = list(parts)
-        names = sorted(self._stored_names, key=lambda public: order.index(self._stored_names[public]))
-        super().__init__(records, {public: parts[self._stored_names[public]] for public in names})
+        super().__init__(records, {public: parts[name] for public, name in self._stored_names.items()}, mode=mode)
         for public, name in self._stored_names.items():
             if (template.fields[name] < 0).any():
                 self.schema[public] = replace(self.schema[public], optional=True)
@@ -189,13 +193,10 @@ class TemplateSource(PartsSource):
     def find(self, key: Key) -> list[int]:
         return self._template.keys.find(key)
 
-    def _missing_name(self, field: str, position: int) -> str | bytes:
-        return self._template.name(field, position)
-
     def _with_missing(self, name: str, positions: Array, rows: Array, decode: Callable[[bytes], Any]) -> Column:
         stored = self._stored_names[name]
         if not self._template.is_optional(stored):
-            key = self._missing_name(stored, positions[rows.argmin()])
+            key = self._template.name(stored, positions[rows.argmin()])
             raise DataError(f"{self.records.file.name}: the record {key!r} is missing; run `anyrec verify`")
         present = iter(self.decoded(rows[rows >= 0], decode))
         return [next(present) if row >= 0 else Absent.FIELD for row in rows.tolist()]
@@ -240,11 +241,9 @@ class _BarePixels(TemplateSource):
     """Gives the main records as `image`, in the shapes that another field has."""
 
     def __init__(self, records: Records, template: Template, parts: Mapping[str, Part], shapes: str) -> None:
-        replaced = {
-            "": Part(Field("picture"), parts[""].rows, bytes),
-            shapes: parts[shapes]._replace(decode=_shape),
-        }
-        super().__init__(records, template, {**parts, **replaced}, {"": "image"})
+        pixels = Part(Field("picture"), parts[""].rows, bytes)
+        sizes = parts[shapes]._replace(decode=_shape)
+        super().__init__(records, template, {**parts, "": pixels, shapes: sizes}, {"": "image"})
         self._shapes = shapes
         del self.schema[shapes]
 
@@ -254,16 +253,14 @@ class _BarePixels(TemplateSource):
         columns = super().fetch(positions, fields, pool)
         if "image" in columns:
             shapes = super().fetch(positions, [self._shapes], pool)[self._shapes]
-            columns["image"] = list(map(self._picture, positions, columns["image"], shapes))
+            pairs = zip(columns["image"], shapes, strict=True)
+            columns["image"] = self.map_located(bgr_picture, pairs, self._template.fields[""][positions])
         return columns
 
-    def _picture(self, position: int, record: bytes, shape: list[int]) -> Picture:
-        with wrap_parse_errors(self.location(position)):
-            return bgr_picture(record, shape)
 
-
-def bgr_picture(record: bytes, shape: Any) -> Picture:
-    """Return the image in bare pixels of OpenCV's order."""
+def bgr_picture(stored: tuple[bytes, Any]) -> Picture:
+    """Return the image in a record of bare pixels of OpenCV's order, which comes with its shape."""
+    record, shape = stored
     pixels = np.frombuffer(record, np.uint8).reshape(shape)
     if pixels.shape[2:] == (1,):
         pixels = pixels[:, :, 0]

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from anyrec.formats.base import RepairRequest, Salvage, WritableFormat
-from anyrec.formats.dialect import Dialect
+from anyrec.formats.dialect import Dialect, Imposed
 from anyrec.formats.lmdb import writer
 from anyrec.formats.lmdb.pages import is_lmdb
 from anyrec.formats.lmdb.reader import DATA_NAME, REPAIR_NOTE, Lmdb
+from anyrec.formats.record_sources import Raw
 from anyrec.metadata import SIDECAR_SUFFIX, Metadata
 from anyrec.schema import Options
 from anyrec.sources.base import Source
@@ -36,14 +37,22 @@ class LmdbFormat(WritableFormat[Lmdb]):
         return Lmdb(file)
 
     def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.lmdb.dialects.registered import DIALECTS
+        from anyrec.formats.lmdb.dialects.images import BasicSr, Segm
+        from anyrec.formats.lmdb.dialects.numbered import SceneText, StyleGan2
+        from anyrec.formats.lmdb.dialects.serialised import Ase, Caffe, Folder, SerialisedRecords, Tensorpack
+        from anyrec.formats.lmdb.dialects.template import Images, KeyTemplate
 
-        return DIALECTS
+        conventions = [Ase(), BasicSr(), Caffe(), Folder(), SceneText(), Segm(), StyleGan2(), Tensorpack()]
+        return [Images(), KeyTemplate(), Raw(), SerialisedRecords(), *conventions]
 
     def dialects_for(self, container: Lmdb, options: Options) -> Sequence[Dialect]:
-        from anyrec.formats.lmdb.dialects.registered import candidates
+        from anyrec.formats.lmdb.dialects.template import KeyTemplate
 
-        return candidates(container, options)
+        if options.pattern:
+            return [Imposed(KeyTemplate(), "the caller gave a pattern")]
+        if container.sub_databases:
+            return [Imposed(KeyTemplate(), "it has named databases")]
+        return self.dialects()
 
     def check(self, container: Lmdb, options: Options) -> Iterator[str]:
         from anyrec.formats.lmdb.checks import check_structure
@@ -55,13 +64,14 @@ class LmdbFormat(WritableFormat[Lmdb]):
     def salvage(self, file: File, request: RepairRequest) -> Salvage:
         from anyrec.formats.lmdb.repair import salvage
 
-        return salvage(file, request)
+        return salvage(self, file, request)
 
     def sinks(self) -> Sequence[type[Sink]]:
-        from anyrec.formats.lmdb.dialects.registered import SINKS
-        from anyrec.formats.lmdb.writer import NativeLmdbSink
+        from anyrec.formats.lmdb.dialects.images import BasicSrSink
+        from anyrec.formats.lmdb.dialects.numbered import SceneTextSink
+        from anyrec.formats.lmdb.dialects.serialised import CaffeSink, FolderSink
 
-        return [NativeLmdbSink, *SINKS]
+        return [writer.NativeLmdbSink, SceneTextSink, FolderSink, BasicSrSink, CaffeSink]
 
     def read_metadata(self, container: Lmdb) -> Metadata | None:
         return writer.read_metadata(container)

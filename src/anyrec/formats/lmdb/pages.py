@@ -34,18 +34,21 @@ MAX_DEPTH = 32
 MAX_PAGE = 2**46  # so that offsets fit an int64
 PAGES_AT_ONCE = 2048
 
-_META = struct.Struct("<4sI16x" + "IHH24xQQ" * 2 + "QQ")
-_TREE = struct.Struct("<4xHH24xQQ")
+_META = struct.Struct("<4sI16x48s48sQQ")
+_TREE = struct.Struct("<4xHHQQQQQ")
 _CHILD_BITS = np.uint64(2**48 - 1)  # of a branch node's first eight bytes
 
 
 class Tree(NamedTuple):
     """A B-tree, as a header page describes it."""
 
-    root: int
+    flags: int
     depth: int
+    branch_pages: int
+    leaf_pages: int
+    overflow_pages: int
     entries: int
-    flags: int = 0
+    root: int
 
 
 class Meta(NamedTuple):
@@ -98,28 +101,23 @@ def read_meta(file: File, offset: int) -> Meta | None:
     for version, header in HEADER_SIZES.items():
         if len(page) < header + _META.size:
             continue
-        values = _META.unpack_from(page, header)
-        page_size, _, free_depth, free_entries, free_root = values[2:7]
-        _, flags, depth, entries, root = values[7:12]
-        last_page, transaction = values[12:]
-        if values[:2] != (MAGIC, version) or page_size not in PAGE_SIZES:
-            continue
-        if flags & DUPLICATE_KEYS:
-            raise FormatError(f"{file.name} holds several values per key (dupsort), which anyrec does not read")
-        main = Tree(root, depth, entries, flags)
-        free = Tree(free_root, free_depth, free_entries)
-        return Meta(header, page_size, main, free, last_page, transaction)
+        magic, stated_version, free, main, last_page, transaction = _META.unpack_from(page, header)
+        page_size = int.from_bytes(free[:4], "little")
+        if (magic, stated_version) == (MAGIC, version) and page_size in PAGE_SIZES:
+            return Meta(header, page_size, _tree(file, main), Tree(*_TREE.unpack(free)), last_page, transaction)
     return None
 
 
 def named_tree(file: File, offset: int) -> Tree:
     """Parse the record of a named database."""
-    flags, depth, entries, root = _TREE.unpack(file.read(offset, _TREE.size))
-    if flags & DUPLICATE_KEYS:
-        raise FormatError(
-            f"{file.name} has a named database with several values per key (dupsort), which anyrec does not read"
-        )
-    return Tree(root, depth, entries, flags)
+    return _tree(file, file.read(offset, _TREE.size))
+
+
+def _tree(file: File, record: bytes) -> Tree:
+    tree = Tree(*_TREE.unpack(record))
+    if tree.flags & DUPLICATE_KEYS:
+        raise FormatError(f"{file.name} holds several values per key (dupsort), which anyrec does not read")
+    return tree
 
 
 def both_metas(file: File) -> tuple[Meta, Meta]:
@@ -158,6 +156,14 @@ def overflow_pages(file: File, meta: Meta, offset: int, size: int) -> int | None
     return None
 
 
+def listed_pages(record: bytes) -> list[int] | None:
+    """Return the pages in a record of the free list, or None unless it is a count and then that many numbers."""
+    words: list[int] = np.frombuffer(record, "<u8", len(record) // 8).tolist()
+    if len(record) % 8 or not words or words[0] >= len(words):
+        return None
+    return words[1 : 1 + words[0]]
+
+
 def root_level(tree: Tree) -> Array:
     """Return the page numbers of a tree's top level, which are none for an empty tree."""
     if not tree.depth:
@@ -177,20 +183,21 @@ class Pages:
     file: File
     meta: Meta
 
-    def leaf_numbers(self, tree: Tree) -> Array:
-        """Return the numbers of a tree's leaf pages, in key order."""
+    def levels(self, tree: Tree) -> list[Array]:
+        """Return the page numbers of each level, in key order. The last are the leaves."""
         if tree.depth > MAX_DEPTH:
             raise damage(self.file, f"its tree claims {tree.depth} levels")
-        level = root_level(tree)
+        levels = [root_level(tree)]
         for _ in range(tree.depth - 1):
-            level = np.concatenate([self.children(part) for part in self.in_parts(level)])
+            level = np.concatenate([self.children(part) for part in self.in_parts(levels[-1])])
             if len(np.unique(level)) < len(level):
                 raise damage(self.file, "two branches lead to one page")
-        return level
+            levels.append(level)
+        return levels
 
     def records(self, tree: Tree) -> Leaves:
         """Return all records of a tree."""
-        found = joined([self.leaves(numbers) for numbers in self.in_parts(self.leaf_numbers(tree))])
+        found = joined([self.leaves(numbers) for numbers in self.in_parts(self.levels(tree)[-1])])
         if len(found.sizes) != tree.entries:
             raise damage(self.file, f"its tree holds {len(found.sizes)} records, its header {tree.entries}")
         return found
@@ -203,6 +210,12 @@ class Pages:
         """Return the numbers of the pages that these branch pages lead to."""
         buffer, nodes = self._nodes(numbers, BRANCH)
         return _numbers(buffer, nodes, "<u8") & _CHILD_BITS
+
+    def keys(self, page: Array, kind: int) -> list[bytes]:
+        """Return the keys on one page of this kind."""
+        buffer, nodes = self._nodes(page, kind)
+        sizes = _numbers(buffer, nodes + 6, "<u2")
+        return [buffer[start : start + size].tobytes() for start, size in zip(nodes + NODE, sizes, strict=True)]
 
     def leaves(self, numbers: Array) -> Leaves:
         """Return the records that these leaf pages name."""

@@ -1,12 +1,12 @@
 """An LMDB database as a table of keys and of the places of their values."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from anyrec.errors import wrap_parse_errors
+from anyrec.errors import DataError, wrap_parse_errors
 from anyrec.formats.lmdb.pages import (
     INTEGER_KEY,
     REVERSE_KEY,
@@ -83,9 +83,34 @@ class Lmdb(Records):
     def read(self, rows: Array) -> list[bytes]:
         return self.file.read_many(self.offsets[rows].tolist(), self.sizes[rows].tolist())
 
-    def rows_except(self, *keys: str) -> Array:
-        """Return all rows but those of some metadata records."""
-        return np.delete(np.arange(len(self)), [row for key in keys for row in self.keys.find(key)])
+    @property
+    def first_key(self) -> bytes:
+        """The lowest key, or no bytes for an empty database."""
+        if not len(self):
+            return b""
+        return self.keys.at(0)
+
+    def rows_named(self, keys: Iterable[bytes], listed_in: str) -> Array:
+        """Return the rows of these keys. Only a repaired database may lack some."""
+        wanted = list(keys)
+        rows = self.keys.rows_of(wanted)
+        if (rows < 0).any() and not self.repaired:
+            raise DataError(
+                f"{self.file.name} lacks {(rows < 0).sum()} of the records that {listed_in} names, first "
+                f"{wanted[rows.argmin()]!r}. It is incomplete; `anyrec repair` saves what is there"
+            )
+        return rows.compress(rows >= 0)
+
+    def check_count(self, claimed: int, present: int, claim: str) -> None:
+        """Raise if the metadata claims more samples than are there, or than a repair may have lost."""
+        most = present
+        if self.repaired:
+            most += self.repaired["most_lost"]
+        if claimed > most:
+            raise DataError(
+                f"{self.file.name} claims {claimed} samples in its {claim}, but has {present}. "
+                "It is incomplete; `anyrec repair` saves what is there"
+            )
 
     def _walk(self) -> dict[str, Array]:
         meta = newest_meta(self.file)

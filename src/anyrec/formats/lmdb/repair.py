@@ -12,21 +12,22 @@ import numpy as np
 from anyrec.errors import DataError, FormatError, RefusedError, wrap_parse_errors
 from anyrec.formats.base import (
     FieldReader,
+    Format,
     RepairReport,
     RepairRequest,
     Salvage,
     SalvagedRecords,
     SalvagedSamples,
+    WritableFormat,
     surviving_metadata,
 )
 from anyrec.formats.dialect import detect
-from anyrec.formats.lmdb.dialects.registered import SINKS, candidates
 from anyrec.formats.lmdb.dialects.samples import metadata
 from anyrec.formats.lmdb.dialects.template import Images
 from anyrec.formats.lmdb.pages import Meta
 from anyrec.formats.lmdb.reader import REPAIR_NOTE, Lmdb, folder_sidecar
 from anyrec.formats.lmdb.salvage import FoundRecords, Place, find_records, large_values
-from anyrec.formats.lmdb.writer import block_key, open_lmdb, put_all, value_key
+from anyrec.formats.lmdb.writer import LmdbDialectSink, block_key, open_lmdb, put_all, value_key
 from anyrec.formats.record_sources import RecordsBase
 from anyrec.keys import byte_keys
 from anyrec.layouts.decide import ChoiceError
@@ -35,6 +36,7 @@ from anyrec.schema import Options
 from anyrec.sources.base import bad_samples, read_batch
 from anyrec.storage.file import File
 from anyrec.threads import SERIAL
+from anyrec.writing.sink import Sink
 
 START_BYTES = 40  # enough to recognise a manifest or a block of the sample table
 
@@ -82,13 +84,12 @@ def _early_metadata(file: File, places: Mapping[bytes, Place], meta: Meta) -> Me
     return replace(metadata, manifest=replace(metadata.manifest, blocks=tuple(blocks)))
 
 
-def field_reader(file: File, places: Mapping[bytes, Place], manifest: Manifest) -> FieldReader:
+def field_reader(file: File, places: Mapping[bytes, Place], manifest: Manifest, sink: type[Sink] | None) -> FieldReader:
     """Return the function that reads a sample's stored values from the records that were found."""
-    sink = {sink.dialect: sink for sink in SINKS}.get(manifest.dialect)
 
     def read(row: Row, number: int) -> tuple[bytes, None]:
         name = manifest.fields[number].name
-        if sink is not None:
+        if sink and issubclass(sink, LmdbDialectSink):
             record = file.read(*places[sink.key_of(row.position, row.key, name)])
             return sink.stored_value(record), None
         if name == manifest.main:
@@ -101,8 +102,9 @@ def field_reader(file: File, places: Mapping[bytes, Place], manifest: Manifest) 
 class _Salvaged(Lmdb):
     """The records that were found, as dialects want them. Nothing of it goes into the cache."""
 
-    def __init__(self, file: File, places: Mapping[bytes, Place], note: Mapping[str, Any]) -> None:
+    def __init__(self, file: File, places: dict[bytes, Place], note: Mapping[str, Any]) -> None:
         keys = sorted(places)
+        self.places = places
         self.file = file
         self.repaired = note
         self.sub_databases = []
@@ -113,7 +115,7 @@ class _Salvaged(Lmdb):
         return False
 
 
-def salvage(file: File, request: RepairRequest) -> Salvage:
+def salvage(lmdb: WritableFormat[Lmdb], file: File, request: RepairRequest) -> Salvage:
     """Find the records that are left, and anyrec's metadata among them if it wrote the database."""
     report = request.report
     own = surviving_metadata(file, report)
@@ -128,7 +130,8 @@ def salvage(file: File, request: RepairRequest) -> Salvage:
         blocks = own.manifest.blocks
         if blocks and blocks[-1].checksum is None:
             report.lost.append("the end of anyrec's metadata, so samples may be gone that are not listed")
-        return SalvagedSamples(own, field_reader(file, found.places, own.manifest))
+        sink = {sink.dialect: sink for sink in lmdb.sinks()}.get(own.manifest.dialect)
+        return SalvagedSamples(own, field_reader(file, found.places, own.manifest, sink))
 
     report.lost += by_record.lost
     report.notes += by_record.notes
@@ -137,21 +140,22 @@ def salvage(file: File, request: RepairRequest) -> Salvage:
         report.notes.append("anyrec's metadata is gone, so each sample has only its main field")
     for key in reserved:
         del found.places[key]
-    return SalvagedRecords([], lambda path: _copy_records(file, found, path, request.options, report))
+    return SalvagedRecords([], lambda path: _copy_records(lmdb, file, found, path, request))
 
 
 def _is_reserved(key: bytes) -> bool:
     return key.startswith(RESERVED.encode())
 
 
-def _copy_records(file: File, found: FoundRecords, target: Path, options: Options, report: RepairReport) -> None:
-    places = dict(found.places)
+def _copy_records(lmdb: Format[Lmdb], file: File, found: FoundRecords, target: Path, request: RepairRequest) -> None:
+    places = found.places
+    report = request.report
     note = {"most_lost": found.meta.main.entries or MAX_LOST, "may_lack_list": found.may_lack_list}
     lib_version = 1 if found.meta.is_format_3 else 0
     with closing(open_lmdb(target, version=lib_version)) as env:
         _drop_overlong_keys(places, env.max_key_size(), report)
         _drop_damaged_metadata(file, places, note, report)
-        _drop_undecodable(_Salvaged(file, places, note), places, options, report)
+        _drop_undecodable(lmdb, _Salvaged(file, places, note), request.options, report)
         db = _Salvaged(file, places, note)
         commit_starts = np.flatnonzero(np.diff(db.sizes.cumsum() // COMMIT_BYTES)) + 1
         for rows in np.split(np.arange(len(db)), commit_starts):
@@ -186,18 +190,16 @@ def _drop_damaged_metadata(
             del places[key]
 
 
-def _drop_undecodable(db: _Salvaged, places: dict[bytes, Place], options: Options, report: RepairReport) -> None:
+def _drop_undecodable(lmdb: Format[Lmdb], db: _Salvaged, options: Options, report: RepairReport) -> None:
     """Remove each record that does not decode. LMDB has no checksums, so that is the only test of a value."""
     try:
-        dialect = detect(db, candidates(db, options))[0]
+        dialect = detect(db, lmdb.dialects_for(db, options))[0]
     except FormatError:  # a tie, whose candidates both hold images
         dialect = Images()
     try:
         source = dialect.open(db, options)
         assert isinstance(source, RecordsBase)
-        bad = [
-            row for position, _ in bad_samples(source, np.arange(len(source))) for row in _bad_rows(source, position)
-        ]
+        bad = list(_bad_rows(source))
     except (RefusedError, ChoiceError) as error:
         report.notes.append(f"the values were copied unchecked: {error}")
         return
@@ -205,16 +207,17 @@ def _drop_undecodable(db: _Salvaged, places: dict[bytes, Place], options: Option
         report.notes.append(f"the values were copied unchecked, and open only as dialect='raw': {error}")
         return
     for row in bad:
-        places.pop(db.keys.at(row), None)
+        db.places.pop(db.keys.at(row), None)
         report.lost.append(f"key {db.keys[row]!r}, which does not decode")
 
 
-def _bad_rows(source: RecordsBase, position: int) -> Iterator[int]:
-    """Yield the rows of those records of a bad sample that fail by themselves."""
-    for name, rows in source.rows_by_field().items():
-        row = position if rows is None else int(rows[position])
-        try:
-            if row >= 0:
-                read_batch(source, np.array([position]), None if name is None else [name], SERIAL)
-        except DataError:
-            yield row
+def _bad_rows(source: RecordsBase) -> Iterator[int]:
+    """Yield the rows of those records of the bad samples that fail by themselves."""
+    for position, _ in bad_samples(source, np.arange(len(source))):
+        for name, rows in source.rows_by_field().items():
+            row = position if rows is None else int(rows[position])
+            try:
+                if row >= 0:
+                    read_batch(source, np.array([position]), None if name is None else [name], SERIAL)
+            except DataError:
+                yield row

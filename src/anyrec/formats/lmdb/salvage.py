@@ -1,7 +1,6 @@
 """Finds the records of a damaged LMDB database: through its tree, and on leaf pages that the tree has lost."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -20,6 +19,7 @@ from anyrec.formats.lmdb.pages import (
     Meta,
     Pages,
     Tree,
+    listed_pages,
     overflow_pages,
     read_meta,
     root_level,
@@ -33,7 +33,7 @@ from anyrec.storage.file import File
 Place = tuple[int, int]  # a value's offset and size
 Candidates = dict[bytes, Place | None]  # None stands for a value that is gone, or in doubt
 Content = TypeVar("Content")
-NO_TREE = Tree(0, 0, 0)
+NO_TREE = Tree(0, 0, 0, 0, 0, 0, 0)
 SEARCHED_BYTES = 64 << 20  # to find the page size, where both header pages are gone
 ANY_TRANSACTION = 2**32
 
@@ -179,11 +179,10 @@ def _is_there(pages: Pages, offset: int, size: int) -> bool:
 def _freed(pages: Pages) -> Array | None:
     """Return the pages that hold outdated content, if their list is whole."""
     leaves, is_whole = _leaves_of(pages, pages.meta.free)
-    places = [place for _, place in _records(pages, leaves) if place]
-    if not is_whole or len(places) != pages.meta.free.entries:
+    lists = [listed_pages(pages.file.read(*place)) for _, place in _records(pages, leaves) if place]
+    if not is_whole or len(lists) != pages.meta.free.entries or None in lists:
         return None
-    lists = [np.frombuffer(pages.file.read(offset, size // 8 * 8), "<u8") for offset, size in places]
-    return np.concatenate([leaves, *(listed[1 : 1 + int(listed[0])] for listed in lists if len(listed))])
+    return np.concatenate([leaves, *(np.array(listed, np.uint64) for listed in lists)])
 
 
 def large_values(file: File, meta: Meta) -> Iterator[Place]:
@@ -238,9 +237,4 @@ def _is_free_list(pages: Pages, key: bytes, place: Place | None) -> bool:
     """Tell whether a record is LMDB's own: a transaction's number, and a counted list of the pages that it freed."""
     if len(key) != 8 or not 0 < int.from_bytes(key, "little") <= pages.meta.transaction:
         return False
-    if place is None:
-        return True
-    with suppress(ValueError, IndexError):
-        listed = np.frombuffer(pages.file.read(*place), "<u8")
-        return bool(listed[0] < len(listed))
-    return False
+    return place is None or listed_pages(pages.file.read(*place)) is not None

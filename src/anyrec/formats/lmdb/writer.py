@@ -97,13 +97,12 @@ def inline_fields(db: Lmdb, metadata: Metadata) -> Source | None:
 
 
 def _rows(db: Lmdb, metadata: Metadata, number: int) -> Array:
-    return db.remember(f"values {number}", lambda: db.keys.rows_of(_keys(metadata, number)))
+    def build() -> Array:
+        if metadata.manifest.fields[number].name == metadata.manifest.main:
+            return db.keys.rows_of(metadata.stored_keys())
+        return db.keys.rows_of(value_key(number, position) for position in range(len(metadata)))
 
-
-def _keys(metadata: Metadata, number: int) -> Iterator[bytes]:
-    if metadata.manifest.fields[number].name == metadata.manifest.main:
-        return metadata.stored_keys()
-    return (value_key(number, position) for position in range(len(metadata)))
+    return db.remember(f"values {number}", build)
 
 
 class LmdbSink(Sink):

@@ -82,10 +82,7 @@ def _tidy(line: bytes) -> bytes:
 
 def _bad_line(file: File, text: bytes) -> DataError:
     line = next(line for line in text.split(b"\n") if not re.fullmatch(rb"[^\t]+\t\d{1,18}", line))
-    if b"\0" in line:
-        cause = "is binary or UTF-16, not plain text"
-    elif re.fullmatch(rb"[^\t]+\t\d+", line):
-        cause = "has an offset that overflowed"
-    else:
-        cause = "is not `key TAB offset`"
-    return DataError(f"{file.name}: the line {line[:80]!r} {cause}. Rebuild the index with `anyrec index`")
+    return DataError(
+        f"{file.name}: the line {line[:80]!r} is not `key TAB offset`. It may be binary or UTF-16, or its offset "
+        "overflowed. Rebuild the index with `anyrec index`"
+    )

@@ -1,6 +1,6 @@
 """RecordIO as MXNet's im2rec and SageMaker write it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,9 +19,10 @@ from anyrec.formats.records import PROBES
 from anyrec.keys import NumberKeys
 from anyrec.schema import Array, Columns, Field, Options, Picture, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source
+from anyrec.storage.file import File
 from anyrec.threads import Pool
 
-HeaderReader = Callable[[Unpacked], Any]
+Readers = dict[str, Callable[[Unpacked], Any]]
 
 CLASS_COLUMN = 0  # of an object's row in a detection label
 BOX_COLUMNS = slice(1, 5)
@@ -56,14 +57,14 @@ class HeaderSource(RecordsBase):
     records: RecordIO
 
     def __init__(
-        self, records: RecordIO, rows: Array | None, readers: Mapping[str, HeaderReader], options: Options
+        self, records: RecordIO, rows: Array | None, readers: Readers, options: Options, sidecars: Sequence[File] = ()
     ) -> None:
         super().__init__(records, rows)
         probes = records.probe(self.rows_at(evenly_spaced(len(self), PROBES))).values()
         found = list(filter(None, map(irheader.try_unpack, probes)))
         self._checksums = _checksums_to_check(probes, options)
         self._keys = _keys_to_check(records)
-        self._readers: dict[str, HeaderReader]
+        self._readers: Readers
         if any(file_type(header.body) for header in found) or not found:
             self._readers = {"image": lambda header: Picture(header.body)}
             self.schema = {"image": Field("picture")}
@@ -71,7 +72,7 @@ class HeaderSource(RecordsBase):
             self._readers = {"data": lambda header: header.body}
             self.schema = {"data": Field("bytes")}
         self._readers |= readers
-        self.set_default_mode("RGB")
+        self.info = self._hinted("RGB", sidecars)
         for name, reader in readers.items():
             field = field_of([reader(header) for header in found] or [0])
             if field == Field("number", "float64"):
@@ -141,6 +142,15 @@ def _columns(which: slice | int, dtype: str, header: Unpacked) -> Array:
     return objects_of(header)[:, which].astype(dtype, order="C")
 
 
+class _Detections(HeaderSource):
+    def __init__(self, records: RecordIO, options: Options) -> None:
+        boxes = partial(_columns, BOX_COLUMNS, "float32")
+        classes = partial(_columns, CLASS_COLUMN, "int64")
+        super().__init__(records, None, {"boxes": boxes, "classes": classes, "label": _label}, options)
+        self.schema |= {name: Field("array", self.schema[name].dtype) for name in ("boxes", "classes", "label")}
+        self.schema["label"] = self.schema["label"].with_role("fixed")  # the header and the rows, as they are stored
+
+
 class Detection(Dialect):
     """Each record is an image file, and a label with a row for each box."""
 
@@ -157,17 +167,7 @@ class Detection(Dialect):
         return None
 
     def open(self, container: RecordIO, options: Options) -> Source:
-        readers: dict[str, HeaderReader] = {
-            "boxes": partial(_columns, BOX_COLUMNS, "float32"),
-            "classes": partial(_columns, CLASS_COLUMN, "int64"),
-            "label": _label,
-        }
-        source = HeaderSource(container, None, readers, options)
-        source.schema |= {name: Field("array", source.schema[name].dtype) for name in readers}
-        source.schema["label"] = source.schema["label"].with_role(
-            "fixed"
-        )  # the header and the rows, as they are stored
-        return source
+        return _Detections(container, options)
 
 
 class SageMaker(Dialect):

@@ -32,30 +32,19 @@ def build_index(file: File, target: Path | None, keys: str | None) -> IndexRepor
     if target.is_dir():
         raise UsageError(f"{target} cannot be the index; name a new file, such as {index_name(record.name)}")
     found = scan(file)
-    numbers = _ids_for_keys(file, found, keys)
-    keys = "id"
-    if numbers is None:
-        keys = "count"
-        numbers = np.arange(len(found.offsets))
+    sizes = np.diff(found.offsets, append=file.size)
+    if keys == "id" and (not are_unique(found.ids) or (sizes < HEAD.size + irheader.HEADER.size).any()):
+        raise DataError(f"{file.name}: not every record has an IRHeader with an id of its own; use --keys count")
+    if keys is None and len(keys_from_ids(file, found)):
+        keys = "id"
+    numbers = found.ids if keys == "id" else np.arange(len(found.offsets))
     old_index = None
     with wrap_os_errors(target), replacing(target) as stream:
         stream.writelines(format_index(numbers, found.offsets))
         stream.flush()
         if target.exists() and not filecmp.cmp(stream.name, target, shallow=False):
             old_index = str(_keep_copy(target))
-    return IndexReport(str(target), len(found.offsets), keys, old_index)
-
-
-def _ids_for_keys(file: File, found: Scan, keys: str | None) -> Array | None:
-    """Return the headers' ids if they are to be the keys, or None if the records are to be counted."""
-    if keys == "count":
-        return None
-    if keys != "id":
-        return keys_from_ids(file, found)
-    sizes = np.diff(found.offsets, append=file.size)
-    if not are_unique(found.ids) or (sizes < HEAD.size + irheader.HEADER.size).any():
-        raise DataError(f"{file.name}: not every record has an IRHeader with an id of its own; use --keys count")
-    return found.ids
+    return IndexReport(str(target), len(found.offsets), keys or "count", old_index)
 
 
 def _keep_copy(index: Path) -> Path:

@@ -34,14 +34,13 @@ def is_metadata(record: bytes) -> bool:
     return header is not None and not header.body and np.shape(header.label) == (2,)
 
 
-def keys_from_ids(file: File, found: Scan) -> Array | None:
-    """Return the headers' ids, if the file has InsightFace's header record and they are unique."""
+def keys_from_ids(file: File, found: Scan) -> Array:
+    """Return the headers' ids if the file has InsightFace's header record and they are unique, and else none."""
     zeros = found.offsets[found.ids == 0]
-    if len(zeros) != 1 or not is_metadata(read_record(file, int(zeros[0]))[0]) or found.ids.max() >= 2**63:
-        return None
-    if not are_unique(found.ids):
-        return None
-    return found.ids.astype(np.int64)
+    has_header = len(zeros) == 1 and is_metadata(read_record(file, int(zeros[0]))[0])
+    if has_header and found.ids.max() < 2**63 and are_unique(found.ids):
+        return found.ids.astype(np.int64)
+    return np.empty(0, np.int64)
 
 
 def are_unique(ids: Array) -> bool:
@@ -79,23 +78,12 @@ class InsightFace(Dialect):
 
     def open(self, container: RecordIO, options: Options) -> Source:
         if container.index is None:
-            ids = container.remember("ids", lambda: _ids_or_empty(container))
+            ids = container.remember("ids", lambda: keys_from_ids(container.file, container.scanned))
             if len(ids):
                 container.rekey(ids)
         rows = container.remember("insightface", lambda: _image_rows(container))
-        source = HeaderSource(container, rows, {"label": identity}, options)
-        listed = container.file.sibling("property")
-        if listed:
-            source.add_sidecar(listed)
-        return source
-
-
-def _ids_or_empty(records: RecordIO) -> Array:
-    """Return the ids that are the keys, or an empty array, which unlike None can be cached."""
-    ids = keys_from_ids(records.file, records.scanned)
-    if ids is None:
-        return np.empty(0, np.int64)
-    return ids
+        sidecars = list(filter(None, [container.file.sibling("property")]))
+        return HeaderSource(container, rows, {"label": identity}, options, sidecars)
 
 
 def _image_rows(records: RecordIO) -> Array:

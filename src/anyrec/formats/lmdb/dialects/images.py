@@ -14,7 +14,7 @@ from anyrec.codecs import unpickle, values
 from anyrec.codecs.stand_ins import as_text
 from anyrec.errors import DataError, NotFoundError, wrap_parse_errors
 from anyrec.formats.dialect import Dialect, Evidence, Strength, mostly
-from anyrec.formats.lmdb.dialects.samples import metadata, rows_named, sample_probes, with_other_records
+from anyrec.formats.lmdb.dialects.samples import metadata, sample_probes, with_other_records
 from anyrec.formats.lmdb.reader import Lmdb, folder_sidecar
 from anyrec.formats.lmdb.writer import LmdbDialectSink, Values
 from anyrec.formats.record_sources import Part, PartsSource
@@ -53,15 +53,12 @@ class BasicSr(Dialect):
         sidecar = _sidecar(container)
         if not sidecar:
             raise NotFoundError(f"{container.file.name} has no meta_info.txt beside it; try dialect='images'")
-        source: PartsSource
         if sidecar.name.endswith(".pkl"):
             table = container.remember("edvr", lambda: _edvr_table(container, sidecar), sidecar)
-            source = _BarePixels(container, table)
-        else:
-            rows = container.remember("basicsr", lambda: _listed_rows(container, sidecar), sidecar)
-            source = PartsSource(container, {"image": Part(Field("picture"), rows, Picture)})
-        source.add_sidecar(sidecar)
-        return with_other_records(container, source)
+            return with_other_records(container, _SizedPixels(container, table, sidecar))
+        rows = container.remember("basicsr", lambda: _listed_rows(container, sidecar), sidecar)
+        images = Part(Field("picture"), rows, Picture)
+        return with_other_records(container, PartsSource(container, {"image": images}, sidecars=[sidecar]))
 
 
 def _listed_rows(db: Lmdb, sidecar: File) -> Array:
@@ -75,7 +72,7 @@ def _listed_rows(db: Lmdb, sidecar: File) -> Array:
         if not found:
             raise DataError(f"{sidecar.name}: the line {line[:80]!r} is not `KEY.png (h,w,c) LEVEL`")
         keys.append(found[1].encode())
-    return rows_named(db, keys, sidecar.basename)
+    return db.rows_named(keys, sidecar.basename)
 
 
 def _edvr_table(db: Lmdb, sidecar: File) -> Array:
@@ -94,23 +91,21 @@ def _edvr_table(db: Lmdb, sidecar: File) -> Array:
         if keys[0] + b"_1" in db and keys[0] not in db:
             rows = np.arange(len(db))
         else:
-            rows = rows_named(db, keys, sidecar.basename)
+            rows = db.rows_named(keys, sidecar.basename)
         if len(shapes) > len(rows):
             shapes = shapes[db.keys.rows_of(keys) >= 0]
         return np.column_stack([rows, np.broadcast_to(shapes, (len(rows), 3))])
 
 
-class _BarePixels(PartsSource):
-    def __init__(self, db: Lmdb, table: Array) -> None:
-        super().__init__(db, {"image": Part(Field("picture"), table[:, 0], bytes)})
+class _SizedPixels(PartsSource):
+    def __init__(self, db: Lmdb, table: Array, sidecar: File) -> None:
+        super().__init__(db, {"image": Part(Field("picture"), table[:, 0], bytes)}, sidecars=[sidecar])
         self._shapes = table[:, [2, 3, 1]]
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
-        images = []
-        for position, record in zip(positions, super().fetch(positions, None, pool)["image"], strict=True):
-            with wrap_parse_errors(self.location(position)):
-                images.append(bgr_picture(record, self._shapes[position]))
-        return {"image": images}
+        rows = self.rows_at(positions)
+        pairs = zip(self.records.read(rows), self._shapes[positions], strict=True)
+        return {"image": self.map_located(bgr_picture, pairs, rows)}
 
 
 class BasicSrSink(LmdbDialectSink):
@@ -202,7 +197,7 @@ def _marks(db: Lmdb) -> Array:
 
 def _rows(db: Lmdb) -> Array:
     """Return the rows in the order of `__keys__`. A key is a source path less some prefix."""
-    records = db.rows_except("__keys__", "__len__")
+    records = np.delete(np.arange(len(db)), [*db.keys.find("__keys__"), *db.keys.find("__len__")])
     paths = [as_bytes(path) for path in metadata(db, "__keys__") or ()]
     if not paths:
         return records

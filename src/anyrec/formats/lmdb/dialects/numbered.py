@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
 from typing import ClassVar
 
 from anyrec.codecs.encodings import JSON, Encoding
 from anyrec.codecs.image_files import file_type
 from anyrec.errors import DataError
 from anyrec.formats.dialect import Dialect, Evidence, Strength
-from anyrec.formats.lmdb.dialects.samples import ascii_count, check_count, first_key, with_other_records
+from anyrec.formats.lmdb.dialects.samples import ascii_count, with_other_records
 from anyrec.formats.lmdb.dialects.template import complete, sorted_by
 from anyrec.formats.lmdb.reader import Lmdb
 from anyrec.formats.lmdb.writer import LmdbDialectSink, Values
@@ -32,7 +31,7 @@ def numbered_template(db: Lmdb, count: int | None, first: int) -> Template:
     template = sorted_by(db, "{field:name}-{index:d}")
     if count is None:
         count = int(template.keys.at(len(template) - 1)) + 1 - first
-    check_count(db, count, len(db), "count")
+    db.check_count(count, len(db), "count")
     return complete(db, template.numbered(range(first, first + count)))
 
 
@@ -41,13 +40,6 @@ class _ByFirstRecord(TemplateSource):
 
     key = PartsSource.key
     find = PartsSource.find
-
-
-def numbered_source(db: Lmdb, template: Template, parts: Mapping[str, Part], renamed: Mapping[str, str]) -> Source:
-    """Return the samples, with images in RGB."""
-    source = _ByFirstRecord(db, template, parts, renamed)
-    source.set_default_mode("RGB")
-    return with_other_records(db, source)
 
 
 def _text_in_json(label: bytes) -> str:
@@ -107,7 +99,7 @@ class SceneText(Dialect):
         renamed = {}
         if "label" in parts and parts["label"].field.kind == "text":
             renamed["label"] = "text"
-        return numbered_source(container, template, parts, renamed)
+        return with_other_records(container, _ByFirstRecord(container, template, parts, renamed, "RGB"))
 
 
 def _part(db: Lmdb, name: str, rows: Array, allow: tuple[str, ...]) -> Part:
@@ -147,16 +139,16 @@ class StyleGan2(Dialect):
     name = "stylegan2"
 
     def detect(self, container: Lmdb) -> Evidence | None:
-        if _SIZE_KEY.fullmatch(first_key(container)) and ascii_count(container, "length") is not None:
+        if _SIZE_KEY.fullmatch(container.first_key) and ascii_count(container, "length") is not None:
             return Evidence(Strength.MARKED, "a length in ASCII digits, and SIZE-INDEX keys")
         return None
 
     def open(self, container: Lmdb, options: Options) -> Source:
         count = ascii_count(container, "length")
-        if count is None or not _SIZE_KEY.fullmatch(first_key(container)):
+        if count is None or not _SIZE_KEY.fullmatch(container.first_key):
             raise DataError(f"{container.file.name} lacks a length or SIZE-INDEX keys; try without dialect=")
         template = numbered_template(container, count, first=0)
         sizes = sorted(filter(str.isdigit, template.fields), key=int, reverse=True)
         parts = {size: Part(Field("picture"), template.fields[size], Picture) for size in sizes}
         renamed = {size: f"image_{size}" for size in sizes} | dict.fromkeys(sizes[:1], "image")
-        return numbered_source(container, template, parts, renamed)
+        return with_other_records(container, _ByFirstRecord(container, template, parts, renamed, "RGB"))

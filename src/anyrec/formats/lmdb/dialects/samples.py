@@ -2,9 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -94,8 +93,6 @@ def _repeated(db: Lmdb) -> Array:
 
 def _wordlike_rows(db: Lmdb) -> Array:
     """Return the rows of the short keys that have at most one digit and are no binary numbers."""
-    if not len(db):
-        return np.empty(0, np.int64)
     blob, bounds = db.keys.blob, db.keys.bounds
     # Two digits at a key's end rule out nearly all at little cost.
     is_digit = blob - np.uint8(ord("0")) < 10
@@ -125,7 +122,7 @@ def _forms(db: Lmdb, rows: Array) -> dict[int, Hashable]:
 
 
 def with_other_records(db: Lmdb, source: Opened) -> Opened:
-    """Have a source list the records that are in none of its samples, as metadata or as left out."""
+    """Return a source that lists the records that are in none of its samples, as metadata or as left out."""
     used = list(source.rows_by_field().values())
     if any(rows is None for rows in used):
         return source
@@ -138,8 +135,7 @@ def with_other_records(db: Lmdb, source: Opened) -> Opened:
     metadata = _names(db, bookkeeping[is_other[bookkeeping]])
     is_other[bookkeeping] = False
     left_out = [name for name in _names(db, np.flatnonzero(is_other)) if not name.startswith(RESERVED)]
-    source.info = replace(source.info, metadata=metadata, left_out=left_out)
-    return source
+    return source.with_info(metadata=metadata, left_out=left_out)
 
 
 def _names(db: Lmdb, rows: Array) -> list[str]:
@@ -158,13 +154,6 @@ def sample_probes(db: Lmdb) -> list[bytes]:
 def data_rows(db: Lmdb) -> Array:
     """Return the rows of all records but the bookkeeping, in key order."""
     return np.delete(np.arange(len(db)), bookkeeping_rows(db))
-
-
-def first_key(db: Lmdb) -> bytes:
-    """Return the lowest key, or no bytes for an empty database."""
-    if not len(db):
-        return b""
-    return db.keys.at(0)
 
 
 def metadata(db: Lmdb, key: str) -> Any:
@@ -194,38 +183,13 @@ def _is_count(record: bytes) -> bool:
     return record.isdigit() and len(record) <= MAX_DIGITS
 
 
-def rows_named(db: Lmdb, keys: Iterable[bytes], listed_in: str) -> Array:
-    """Return the rows of these keys. Only a repaired database may lack some."""
-    wanted = list(keys)
-    rows = db.keys.rows_of(wanted)
-    if (rows < 0).any() and not db.repaired:
-        raise DataError(
-            f"{db.file.name} lacks {(rows < 0).sum()} of the records that {listed_in} names, first "
-            f"{wanted[rows.argmin()]!r}. It is incomplete; `anyrec repair` saves what is there"
-        )
-    present: Array = rows[rows >= 0]
-    return present
-
-
-def check_count(db: Lmdb, claimed: int, present: int, claim: str) -> None:
-    """Raise if the metadata claims more samples than are there, or than a repair may have lost."""
-    most = present
-    if db.repaired:
-        most += db.repaired["most_lost"]
-    if claimed > most:
-        raise DataError(
-            f"{db.file.name} claims {claimed} samples in its {claim}, but has {present}. "
-            "It is incomplete; `anyrec repair` saves what is there"
-        )
-
-
 def check_stated_counts(db: Lmdb, present: int) -> None:
     """Raise if a bookkeeping record counts more samples than are there."""
     for key in map(db.keys.__getitem__, bookkeeping_rows(db).tolist()):
         if key in COUNT_KEYS:
             count = metadata(db, str(key))
             if isinstance(count, int | np.integer):
-                check_count(db, int(count), present, str(key))
+                db.check_count(int(count), present, str(key))
 
 
 def sample_rows(db: Lmdb, *, names_are_metadata: bool = False) -> Array:
@@ -239,7 +203,7 @@ def sample_rows(db: Lmdb, *, names_are_metadata: bool = False) -> Array:
             listed = metadata(db, "__keys__")
             if not isinstance(listed, list | tuple):
                 raise DataError(f"{db.file.name}: __keys__ is no list of keys; try dialect='template' or 'raw'")
-            return rows_named(db, map(as_bytes, listed), "__keys__")
+            return db.rows_named(map(as_bytes, listed), "__keys__")
         rows = data_rows(db)
         numbers, numeric = (column[rows] for column in db.keys.as_numbers())
         others = len(rows) - numeric.sum()

@@ -14,15 +14,7 @@ from anyrec.codecs.protobuf import annotated_datum, datum, encoded_datum
 from anyrec.codecs.values import from_ase
 from anyrec.errors import DataError, wrap_parse_errors
 from anyrec.formats.dialect import Dialect, Evidence, Strength, mostly
-from anyrec.formats.lmdb.dialects.samples import (
-    check_count,
-    data_rows,
-    first_key,
-    rows_named,
-    sample_probes,
-    sample_rows,
-    with_other_records,
-)
+from anyrec.formats.lmdb.dialects.samples import data_rows, sample_probes, sample_rows, with_other_records
 from anyrec.formats.lmdb.dialects.template import has_template
 from anyrec.formats.lmdb.reader import Lmdb
 from anyrec.formats.lmdb.writer import LmdbDialectSink, Values
@@ -92,7 +84,7 @@ class Folder(Dialect):
             return None
         if "__keys__" in container and mostly(_pair, sample_probes(container)):
             return Evidence(Strength.MARKED, f"__keys__, and {codec} pairs of image and label")
-        if first_key(container).isdigit() and mostly(_pair, sample_probes(container)):
+        if container.first_key.isdigit() and mostly(_pair, sample_probes(container)):
             return Evidence(Strength.FITS, f"numbered {codec} pairs of image and label, without metadata")
         return None
 
@@ -102,7 +94,7 @@ class Folder(Dialect):
 
 
 def _is_tensorpack(db: Lmdb) -> bool:
-    return first_key(db) == b"00000000" and "__len__" not in db
+    return db.first_key == b"00000000" and "__len__" not in db
 
 
 class Tensorpack(Dialect):
@@ -186,8 +178,8 @@ def _rows(db: Lmdb) -> Array:
         if listed:
             deleted = set(from_ase(listed))
         numbers = range(1, from_ase(db.get("nextid") or b""))
-    check_count(db, len(numbers) - len(deleted), len(db), "nextid")
-    return rows_named(db, (b"%d" % number for number in numbers if number not in deleted), "nextid")
+    db.check_count(len(numbers) - len(deleted), len(db), "nextid")
+    return db.rows_named((b"%d" % number for number in numbers if number not in deleted), "nextid")
 
 
 class Ase(Dialect):

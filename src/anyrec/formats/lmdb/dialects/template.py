@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
@@ -15,13 +14,12 @@ from anyrec.formats.lmdb.dialects.samples import (
     check_stated_counts,
     data_rows,
     metadata,
-    rows_named,
     sample_probes,
     sample_rows,
     with_other_records,
 )
 from anyrec.formats.lmdb.reader import Lmdb
-from anyrec.formats.record_sources import Part, PartsSource
+from anyrec.formats.record_sources import Part, PartsSource, RecordsBase
 from anyrec.formats.record_values import WithLabels, template_source, value_source
 from anyrec.keys import ByteKeys, as_bytes
 from anyrec.layouts.decide import AmbiguousError, ChoiceError, listed
@@ -61,12 +59,15 @@ def _samples(db: Lmdb, template: Template, options: Options, *, is_split: bool =
         template = _without_bookkeeping(db, template)
     if not options.pattern and not is_split:
         check_stated_counts(db, len(template) * len(template.fields))
-    source: Source
+    source: RecordsBase
     if template.pattern.has_field:
-        source = with_other_records(db, template_source(db, template, options.allow))
+        source = template_source(db, template, options.allow)
     else:
-        source = with_other_records(db, value_source(db, template.fields[""], options))
-        source.info = replace(source.info, inferred=[f"pattern={template.pattern.text!r}", *source.info.inferred])
+        source = value_source(db, template.fields[""], options)
+        source = source.with_info(inferred=[f"pattern={template.pattern.text!r}", *source.info.inferred])
+    source = with_other_records(db, source)
+    if is_split:
+        source = source.with_info(split=options.split)
     if not template.pattern.has_label:
         return source
 
@@ -91,7 +92,7 @@ def _splits(db: Lmdb, split: str | None) -> Splits:
     stated = _listed_splits(db)
     if not stated:
         return splits_among(db.keys, split)
-    rows = {text_of(as_bytes(name)): rows_named(db, map(as_bytes, keys), "__keys__") for name, keys in stated.items()}
+    rows = {text_of(as_bytes(name)): db.rows_named(map(as_bytes, keys), "__keys__") for name, keys in stated.items()}
     return {name: {row: text_of(db.keys.at(row)) for row in own.tolist()} for name, own in rows.items()}
 
 
@@ -114,9 +115,7 @@ def _one_split(db: Lmdb, options: Options) -> Source:
 
     arrays = db.remember_all(f"split {options.split, options.pattern!a}", build)
     template = Template.from_arrays(ByteKeys(arrays["names"], arrays["name_bounds"]), arrays)
-    source = _samples(db, template, options, is_split=True)
-    source.info = replace(source.info, split=options.split)
-    return source
+    return _samples(db, template, options, is_split=True)
 
 
 def _without_bookkeeping(db: Lmdb, template: Template) -> Template:
