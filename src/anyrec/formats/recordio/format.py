@@ -7,6 +7,7 @@ from typing import Literal
 from anyrec.formats.base import IndexReport, RepairRequest, Salvage, WritableFormat
 from anyrec.formats.dialect import Dialect
 from anyrec.formats.record_sources import Raw
+from anyrec.formats.recordio import writer
 from anyrec.formats.recordio.frames import MAGIC_BYTES
 from anyrec.formats.recordio.reader import RecordIO, index_name
 from anyrec.metadata import SIDECAR_SUFFIX, Manifest, Metadata
@@ -54,9 +55,7 @@ class RecordIOFormat(WritableFormat[RecordIO]):
         return [Detection(), EncodedRecords(), Im2rec(), InsightFace(), Raw(), SageMaker()]
 
     def check_detectable(self, container: RecordIO) -> None:
-        from anyrec.formats.recordio import native
-
-        native.refuse_lost_sidecar(container)
+        writer.refuse_lost_sidecar(container)
 
     def check(self, container: RecordIO, options: Options) -> Iterator[str]:
         from anyrec.formats.recordio.indexing import index_against_data
@@ -76,30 +75,23 @@ class RecordIOFormat(WritableFormat[RecordIO]):
 
     def sinks(self) -> Sequence[type[Sink]]:
         from anyrec.formats.recordio.insightface import InsightFaceSink
-        from anyrec.formats.recordio.writer import RecSink
 
-        return [RecSink, InsightFaceSink]
+        return [writer.RecSink, InsightFaceSink]
 
     def read_metadata(self, container: RecordIO) -> Metadata | None:
         return Metadata.beside(container.file)
 
     def inline_fields(self, container: RecordIO, metadata: Metadata, options: Options) -> Source:
-        from anyrec.formats.recordio import native
-
-        return native.Bodies(container.file, metadata, checksums=options.checksums)
+        return writer.Bodies(container.file, metadata, checksums=options.checksums)
 
     def open_written(self, container: RecordIO, metadata: Metadata, options: Options) -> tuple[str, Source]:
-        from anyrec.formats.recordio import native
-
-        native.check_size(container.file, metadata.manifest)
+        writer.check_size(container.file, metadata.manifest)
         if not container.subset_is_meant:
             return super().open_written(container, metadata, options)
-        name, source = super().open_written(native.whole_of(container), metadata, options)
-        return name, native.subset_of(source, container, metadata)
+        name, source = super().open_written(writer.whole_of(container), metadata, options)
+        return name, writer.subset_of(source, container, metadata)
 
     def index_keys(self, file: File, manifest: Manifest) -> Iterator[int | None]:
-        from anyrec.formats.recordio import native
-
         if manifest.is_native:
-            return native.header_ids(file)
+            return writer.header_ids(file)
         return super().index_keys(file, manifest)

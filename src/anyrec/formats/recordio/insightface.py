@@ -14,7 +14,7 @@ from anyrec.formats.recordio.frames import Scan, read_record
 from anyrec.formats.recordio.idx import format_index
 from anyrec.formats.recordio.im2rec import HeaderSource, has_images
 from anyrec.formats.recordio.reader import RecordIO
-from anyrec.formats.recordio.writer import RecSink
+from anyrec.formats.recordio.writer import INSIGHTFACE, METADATA_BYTES, RecSink, is_metadata
 from anyrec.keys import NumberKeys
 from anyrec.metadata import Manifest
 from anyrec.schema import Array, Options
@@ -23,15 +23,8 @@ from anyrec.storage.file import File
 from anyrec.writing.journal import Journal
 from anyrec.writing.sink import DialectSink, EncodedBatch, Places, Store, images_of
 
-METADATA_BYTES = 40  # a frame, an IRHeader and two labels: too few for any image
 ROUNDING = 2**-22  # float32 puts the header's counts off by up to this share
 _PROPERTY = re.compile(rb"\D{0,3}\d+\s*,\s*\d+\s*,\s*\d+")  # classes, height and width
-
-
-def is_metadata(record: bytes) -> bool:
-    """Tell whether a record is the header or an identity: two labels without a body."""
-    header = irheader.try_unpack(record)
-    return header is not None and not header.body and np.shape(header.label) == (2,)
 
 
 def keys_from_ids(file: File, found: Scan) -> Array:
@@ -58,7 +51,7 @@ def identity(header: Unpacked) -> int | float:
 class InsightFace(Dialect):
     """Images with their identity as label. The header and the identity records are no samples."""
 
-    name = "insightface"
+    name = INSIGHTFACE
 
     def detect(self, container: RecordIO) -> Evidence | None:
         if not len(container):
@@ -111,7 +104,7 @@ def _image_rows(records: RecordIO) -> Array:
 class InsightFaceSink(DialectSink, RecSink):
     """Writes the builder's layout: images from key 1, a record per identity, and the header last."""
 
-    dialect = "insightface"
+    dialect = INSIGHTFACE
     needs: ClassVar = {"image": "bytes", "label": "number"}
 
     def __init__(self, path: Path, work: Path, journal: Journal) -> None:

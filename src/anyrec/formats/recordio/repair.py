@@ -26,9 +26,9 @@ from anyrec.formats.base import (
 from anyrec.formats.dialect import mostly
 from anyrec.formats.recordio.frames import MAGIC, MAGIC_BYTES, SWEEP_BYTES, claimed_end, read_record
 from anyrec.formats.recordio.idx import numbered, parse_index
-from anyrec.formats.recordio.insightface import METADATA_BYTES, are_unique, is_metadata
-from anyrec.formats.recordio.native import refuse_lost_sidecar, signed
+from anyrec.formats.recordio.insightface import are_unique
 from anyrec.formats.recordio.reader import LARGEST_ID, RecordIO, index_name
+from anyrec.formats.recordio.writer import METADATA_BYTES, is_metadata, refuse_lost_sidecar, signed
 from anyrec.imaging.jpeg import decode_error
 from anyrec.keys import Keys, NumberKeys, as_bytes, as_number, byte_keys, offsets_of
 from anyrec.metadata import SIDECAR_SUFFIX, Row
