@@ -5,6 +5,7 @@ import inspect
 import pickle
 from dataclasses import asdict
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -51,9 +52,18 @@ def test_every_flag_has_its_keyword(name):
     command = typer.main.get_command(app).commands[name]
     flags = {option.opts[0] for option in command.params if option.param_type_name == "option"} - {"--json"}
     spelled = {"--with": "with_", "--storage-option": "storage_options"}
-    parameters = inspect.signature(getattr(anyrec, name)).parameters.values()
-    keywords = {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+    parameters = inspect.signature(getattr(anyrec, name)).parameters
+    keywords = {parameter.name for parameter in parameters.values() if parameter.kind is parameter.KEYWORD_ONLY}
+    keywords.update(get_args(parameters["options"].annotation)[0].__annotations__)
     assert keywords == {spelled.get(flag, flag[2:].replace("-", "_")) for flag in flags}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("keyword", ["feilds", "checksums", "options"])
+def test_an_unknown_keyword_is_refused(name, keyword):
+    arguments = ["a.rec"] if name in ("verify", "audit") else ["a.rec", "b.rec"]
+    with pytest.raises(TypeError, match=rf"{name}\(\) got an unexpected keyword argument '{keyword}'"):
+        getattr(anyrec, name)(*arguments, **{keyword: None})
 
 
 def test_reports_have_the_keys_of_the_json():

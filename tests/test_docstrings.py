@@ -8,6 +8,7 @@ import inspect
 import re
 import shutil
 from pathlib import Path
+from typing import Unpack, get_args, get_origin
 
 import numpy as np
 import pytest
@@ -95,10 +96,16 @@ def faults_of_signature(name, function, text):
     for parameter in inspect.signature(function).parameters.values():
         if parameter.name in ("self", "cls", "_cls"):
             continue
-        if parameter.kind is parameter.VAR_KEYWORD and name not in TAKE_FIELD_NAMES:
+        keywords = [parameter.name]
+        if get_origin(parameter.annotation) is Unpack:
+            keywords += get_args(parameter.annotation)[0].__annotations__
+            if "with which `anyrec.convert` writes" in text:
+                text += anyrec.convert.__doc__
+        elif parameter.kind is parameter.VAR_KEYWORD and name not in TAKE_FIELD_NAMES:
             yield f"{name} hides its options in **{parameter.name}"
-        elif not re.search(rf"(?m)^\s+\**{parameter.name}:|`{parameter.name}`", text):
-            yield f"{name} does not explain `{parameter.name}`"
+        for keyword in keywords:
+            if not re.search(rf"(?m)^\s+\**{keyword}:|`{keyword}`", text):
+                yield f"{name} does not explain `{keyword}`"
 
 
 def faults_of_members(name, kind):

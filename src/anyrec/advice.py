@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, get_args
 
 from anyrec.errors import Error
 from anyrec.layouts.decide import Choice, ChoiceError, Mixing, listed
@@ -78,14 +78,25 @@ def spelled(error: ChoiceError, spell: Callable[[Choice], str]) -> ChoiceError:
 
 
 def advises(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Have a public function's refusals show calls of that function, with the caller's own arguments."""
+    """Have a public function's refusals show calls of that function, with the caller's own arguments.
+
+    It also refuses a keyword that the `Unpack` of the function's `**options` lacks, as Python would.
+    """
+    signature = inspect.signature(function)
+    known = set(signature.parameters)
+    if "options" in known:
+        (kind,) = get_args(signature.parameters["options"].annotation)
+        known ^= {"options", *kind.__annotations__}
 
     @functools.wraps(function)
     def run(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        for name in keywords.keys() - known:
+            raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}")
         try:
             return function(*arguments, **keywords)
         except ChoiceError as error:
-            given = inspect.signature(function).bind(*arguments, **keywords).arguments
+            given = signature.bind(*arguments, **keywords).arguments
+            given |= given.pop("options", {})
             raise spelled(error, lambda choice: python_call(function.__name__, {**given, **choice})) from None
 
     return run

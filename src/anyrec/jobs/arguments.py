@@ -6,10 +6,14 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from anyrec.errors import ExistsError, UsageError
+from anyrec.opening import Tables
+from anyrec.roles import Role
+from anyrec.schema import SampleAxis
 from anyrec.sources.base import Source
+from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
 from anyrec.storage.urls import is_url, local_path, restored_url
 
@@ -20,6 +24,58 @@ MAX_SHARDS = 99_999
 SHARDS_ON_A_CLUSTER = 16
 SHARE_TOLERANCE = 1e-6
 _FLAGS = {"with_": "--with", "storage_options": "--storage-option"}
+
+
+class FileOptions(TypedDict, total=False):
+    """The keywords of `open` that `pack` takes too."""
+
+    fields: Sequence[str] | None
+    masks: Sequence[str]
+    roles: Mapping[str, Role] | None
+    exif: bool | None
+    pattern: str | None
+    table: Tables
+
+
+class OpenOptions(FileOptions, total=False):
+    """The keywords of `open` that the other commands take."""
+
+    mode: str | None
+    sample_axis: SampleAxis | None
+    allow: Sequence[str]
+    index: Location | None
+    storage_options: StorageOptions
+
+
+class WriteOptions(TypedDict, total=False):
+    """The keywords that `pack` and `convert` share."""
+
+    dialect: str | None
+    overwrite: bool
+    append: bool
+    on_error: OnError
+    shuffle: bool
+    seed: int
+    split: str | Mapping[str, float] | None
+    renumber: bool
+    threads: int | None
+    resize: int | None
+    center_crop: bool
+    quality: int | None
+    encoding: str | None
+    color: Literal["RGB", "L"] | None
+    independent: Sequence[str]
+    shards: int | None
+    shard: Shard | None
+    scheduler: str | None
+
+
+class PackOptions(FileOptions, WriteOptions):
+    """The keywords of `pack` that it shares with other commands."""
+
+
+class ConvertOptions(OpenOptions, WriteOptions):
+    """The keywords of `convert` that it shares with other commands."""
 
 
 def named(keyword: str) -> str:
@@ -90,16 +146,14 @@ def absolute_path(location: Location, what: str) -> Path:
     return local_path(absolute(location, what)).absolute()
 
 
-def split_or_shares(split: str | Mapping[str, float] | None) -> tuple[str | None, Mapping[str, float] | None]:
-    """Return the split to read and the shares to write, of which `split=` gives one."""
-    if isinstance(split, str):
-        return split, None
-    return None, split
+def for_reading(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords without a `split=` that gives shares to write."""
+    return {name: value for name, value in options.items() if name != "split" or isinstance(value, str)}
 
 
-def shares(split: Mapping[str, float] | None) -> dict[str, float]:
-    """Return each split's share by its name."""
-    if split is None:
+def shares(split: str | Mapping[str, float] | None) -> dict[str, float]:
+    """Return each split's share by its name. A lone name is the split to read."""
+    if isinstance(split, str | None):
         return {}
     if isinstance(split, Mapping) and all(map(_is_share, split, split.values())):
         found = {name: float(share) for name, share in split.items()}
@@ -131,18 +185,15 @@ def sharding(shards: int | None, shard: Shard | None, scheduler: str | None) -> 
         if scheduler and shards is None:
             shards = SHARDS_ON_A_CLUSTER
         return Sharding(shards, None, scheduler)
-    found = re.fullmatch(r"(\d{1,5})/(\d{1,5})", _shard_text(shard))
+    text = str(shard)
+    if isinstance(shard, tuple | list):
+        text = "/".join(map(str, shard))
+    found = re.fullmatch(r"(\d{1,5})/(\d{1,5})", text)
     if found:
         number, total = map(int, found.groups())
         if number < total and shards in (None, total):
             return Sharding(total, number, scheduler)
     raise UsageError(f"{named('shard')} takes I/N with I from 0 to N-1, and N as in {named('shards')}, not {shard!r}")
-
-
-def _shard_text(shard: Shard) -> str:
-    if isinstance(shard, tuple | list):
-        return "/".join(map(str, shard))
-    return str(shard)
 
 
 def check_free(path: Path, overwrite: bool) -> None:

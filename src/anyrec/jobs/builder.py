@@ -21,8 +21,7 @@ from anyrec.jobs.plan import (
     OutputPlan,
     OutputShard,
     ShardResult,
-    WriteOptions,
-    mark_empty_shard,
+    empty_shard_name,
     nothing_left,
     result_from_manifest,
     shard_manifest,
@@ -34,6 +33,7 @@ from anyrec.order import permuted, shares
 from anyrec.progress import progress
 from anyrec.schema import Array, Picture, evenly_spaced
 from anyrec.sources.base import in_steps, window_size
+from anyrec.storage.durable import replacing
 from anyrec.threads import SERIAL, Pool
 from anyrec.writer import BatchWriter
 from anyrec.writing.copying import link_target
@@ -41,101 +41,7 @@ from anyrec.writing.draft import DatasetInfo, DuplicateKeyError, KeyedSample, ba
 from anyrec.writing.fields import UnevenError
 from anyrec.writing.staging import Staging, remove
 
-_NOT_PICKLED = ("input", "overlap", "_pipeline", "_splits", "_own_digest")
-
-
-@dataclass
-class SamplePipeline:
-    """The way of samples from an input to a writer. Chunks are loaded in turn, and prepared on all cores."""
-
-    input: Input
-    options: WriteOptions
-    threads: int | None
-
-    def write(self, indices: Array, writer: BatchWriter, rgb: Collection[str]) -> None:
-        """Write these samples of the input. The image fields in `rgb` will be read as RGB."""
-        batch = batch_size(self.input.item_bytes)
-        chunk_size = batch
-        depth = 0  # the pool's own choice
-        if self.input.prefers_bulk_reads:
-            chunk_size = window_size(self.input.item_bytes)
-            depth = 1
-        prepare = partial(self._prepared, self._duplicates)
-        on_error = partial(self._skip_or_raise, writer)
-        with Pool(self.threads) as pool, progress(f"writing {writer.path.name}", len(indices)) as advance:
-            chunks = ((chunk, self.input.load(chunk, pool)) for chunk in in_steps(indices, chunk_size))
-            for items in pool.prefetch(prepare, chunks, depth):
-                if rgb:
-                    _default_to_rgb(items, rgb)
-                for start in range(0, len(items), batch):
-                    writer.write_batch(items[start : start + batch], on_error)
-                advance(len(items))
-
-    def _skip_or_raise(self, writer: BatchWriter, error: DataError) -> None:
-        if isinstance(error, UnevenError):
-            raise self.input.refusal(str(error), error.fields) from None
-        if self.options.skip_errors:
-            writer.skip(str(error))
-            return
-        message = f'{error}. Pass --on-error skip (on_error="skip") to leave such samples out'
-        if isinstance(error, DuplicateKeyError):
-            message += ", or --renumber to drop the keys"
-        raise DataError(message) from None
-
-    def _prepared(self, duplicates: set[int], chunk: tuple[Array, list[Loaded]]) -> list[Loaded]:
-        indices, items = chunk
-        items = self.input.check(indices, items)
-        if self.options.recoding:
-            items = list(map(self._recoded, items))
-        if duplicates or self.options.renumber:
-            pairs = zip(indices.tolist(), items, strict=True)
-            items = [self._rekeyed(item, is_duplicate=index in duplicates) for index, item in pairs]
-        return items
-
-    def _recoded(self, item: Loaded) -> Loaded:
-        if isinstance(item, DataError):
-            return item
-        try:
-            return item._replace(sample=self.options.recoding.apply(item.sample, self._mover))
-        except DataError as error:
-            return DataError(f"key {item.key!r}: {error}")
-
-    @cached_property
-    def _mover(self) -> Mover:
-        items = self.input.load(evenly_spaced(len(self.input), PROBES), SERIAL)
-        samples = [item.sample for item in items if not isinstance(item, DataError)]
-        return self.options.recoding.mover(self.input.schema, samples)
-
-    def _rekeyed(self, item: Loaded, *, is_duplicate: bool) -> Loaded:
-        if isinstance(item, DataError):
-            return item
-        if self.options.renumber:
-            return KeyedSample(None, item.sample)
-        if is_duplicate:
-            return DuplicateKeyError.of(item.key)
-        return item
-
-    @cached_property
-    def _duplicates(self) -> set[int]:
-        """The samples whose key an earlier one has, as far as a writer, which sees one shard, cannot find them."""
-        has_several_writers = self.options.shards or self.options.splits
-        if not has_several_writers or self.options.renumber or self.input.key(0) is None:
-            return set()
-        count = len(self.input)
-        keys = (as_bytes(self.input.key(index) or 0) for index in range(count))
-        digests = np.fromiter(map(xxhash.xxh3_128_digest, keys), "S16")
-        _, firsts = np.unique(digests, return_index=True)
-        return set(np.delete(np.arange(count), firsts).tolist())
-
-
-def _default_to_rgb(items: list[Loaded], fields: Collection[str]) -> None:
-    for item in items:
-        if isinstance(item, DataError):
-            continue
-        for name in fields:
-            image = item.sample.get(name)
-            if isinstance(image, Picture):
-                image.style = image.style._replace(mode="RGB")
+_NOT_PICKLED = ("input", "overlap", "_mover", "_duplicates", "_splits", "_own_digest")
 
 
 @dataclass
@@ -144,9 +50,6 @@ class ShardBuilder:
 
     inputs: PackSpec | OpenSpec
     plan: OutputPlan
-    options: WriteOptions
-    append: bool
-    threads: int | None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
@@ -165,7 +68,7 @@ class ShardBuilder:
         if not isinstance(self.inputs, OpenSpec):
             return None
         datasets = list(map(self.plan.location, self.plan.datasets))
-        if self.append:
+        if self.plan.append:
             datasets = [str(link_target(Path(self.plan.destination), naming()))]
         return Overlap(self.inputs, datasets)
 
@@ -176,75 +79,139 @@ class ShardBuilder:
 
     @cached_property
     def _own_digest(self) -> str:
-        return _digest(self.input.plan(), self.options)
+        return _digest(self.input.plan(), self.plan.content)
 
     @cached_property
     def command(self) -> str | None:
         """A digest of a conversion that stays the same when its result replaces its source."""
         if self.overlap is None:
             return None
-        inputs = self.overlap.lasting_inputs()
-        if inputs is None:
-            return None
-        return _digest(inputs, self.options, self.append)
+        return _digest(self.overlap.lasting_inputs(), self.plan.content, self.plan.append)
 
     def run_id(self, shard: OutputShard) -> str:
         """Return the id that all shards of this shard's dataset share."""
         return _digest(self.digest, shard.split)
 
-    def finished(self, shard: OutputShard, folder: str | Path, rgb: Collection[str] = ()) -> Manifest | None:
+    def finished(self, shard: OutputShard, folder: str | Path) -> Manifest | None:
         """Return the manifest of the shard in `folder`, if it was made from the sources as they are now."""
         manifest = shard_manifest(os.path.join(folder, self.plan.name_of(shard)))
         if manifest is None or manifest.job != self._job_id(shard):
             return None
-        if any(entry.name in rgb and entry.mode != "RGB" for entry in manifest.fields):
+        if any(entry.name in shard.rgb and entry.mode != "RGB" for entry in manifest.fields):
             return None
         return manifest
 
-    def write_into(self, folder: Path, shard: OutputShard, rgb: Collection[str] = ()) -> ShardResult:
+    def write_into(self, folder: Path, shard: OutputShard) -> ShardResult:
         """Write a shard into a hidden folder, unless an earlier run finished it there."""
         name = self.plan.name_of(shard)
         staging = Staging(folder / name, naming())
         staging.settle()
-        manifest = self.finished(shard, folder, rgb)
+        manifest = self.finished(shard, folder)
         if manifest:
             staging.tidy()
             return result_from_manifest(manifest, name)
         remove(*(folder / file for file in self.plan.files(shard)))
-        return self.write(shard, folder / name, overwrite=True, rgb=rgb)
+        return self.write(shard, folder / name, overwrite=True)
 
-    def write(self, shard: OutputShard, path: Path, *, overwrite: bool, rgb: Collection[str] = ()) -> ShardResult:
-        """Write a shard. The image fields in `rgb` will be read as RGB, whatever modes they hold."""
+    def write(self, shard: OutputShard, path: Path, *, overwrite: bool) -> ShardResult:
+        """Write a shard, or go on with its draft."""
         indices = self._indices(shard)
         manifest = self._job_entries(shard)
         writer = BatchWriter(
             path,
             DatasetInfo(self.input.classes, self.input.roles, self.input.kinds, manifest, features=self.input.features),
             overwrite=overwrite,
-            append=self.append,
-            dialect=self.options.dialect,
-            job=",".join([str(manifest.job), *sorted(rgb)]),
+            append=self.plan.append,
+            dialect=self.plan.content.dialect,
+            job=",".join([str(manifest.job), *shard.rgb]),
         )
         try:
             with writer:
                 if not writer.finished:
-                    self._pipeline.write(indices[writer.done :], writer, rgb)
+                    self._write_samples(indices[writer.done :], writer, shard.rgb)
         except DataError:
             if len(writer.skipped) < len(indices):
                 raise
             if shard.number is None:
                 raise nothing_left(self.plan.location(shard.dataset), writer.skipped) from None
-            mark_empty_shard(path, replace(manifest, skipped=len(indices)))
+            with wrap_os_errors(path), replacing(path.with_name(empty_shard_name(path.name))) as stream:
+                stream.write(replace(manifest, skipped=len(indices)).dump())
         return ShardResult(len(indices) - len(writer.skipped), writer.skipped)
 
+    def _write_samples(self, indices: Array, writer: BatchWriter, rgb: Collection[str]) -> None:
+        """Chunks are loaded in turn, and prepared on all cores."""
+        batch = batch_size(self.input.item_bytes)
+        chunk_size = batch
+        depth = 0  # the pool's own choice
+        if self.input.prefers_bulk_reads:
+            chunk_size = window_size(self.input.item_bytes)
+            depth = 1
+        prepare = partial(self._prepared, self._duplicates, rgb)
+        on_error = partial(self._skip_or_raise, writer)
+        with Pool(self.plan.threads) as pool, progress(f"writing {writer.path.name}", len(indices)) as advance:
+            chunks = ((chunk, self.input.load(chunk, pool)) for chunk in in_steps(indices, chunk_size))
+            for items in pool.prefetch(prepare, chunks, depth):
+                for start in range(0, len(items), batch):
+                    writer.write_batch(items[start : start + batch], on_error)
+                advance(len(items))
+
+    def _skip_or_raise(self, writer: BatchWriter, error: DataError) -> None:
+        if isinstance(error, UnevenError):
+            raise self.input.refusal(str(error), error.fields) from None
+        if self.plan.content.skip_errors:
+            writer.skip(str(error))
+            return
+        message = f'{error}. Pass --on-error skip (on_error="skip") to leave such samples out'
+        if isinstance(error, DuplicateKeyError):
+            message += ", or --renumber to drop the keys"
+        raise DataError(message) from None
+
+    def _prepared(self, duplicates: set[int], rgb: Collection[str], chunk: tuple[Array, list[Loaded]]) -> list[Loaded]:
+        indices, items = chunk
+        items = self.input.check(indices, items)
+        if self.plan.content.recoding or self.plan.content.renumber or duplicates or rgb:
+            for at, (index, item) in enumerate(zip(indices.tolist(), items, strict=True)):
+                if not isinstance(item, DataError):
+                    items[at] = self._changed(item, rgb, is_duplicate=index in duplicates)
+        return items
+
+    def _changed(self, item: KeyedSample, rgb: Collection[str], *, is_duplicate: bool) -> Loaded:
+        if self.plan.content.recoding:
+            try:
+                item = item._replace(sample=self.plan.content.recoding.apply(item.sample, self._mover))
+            except DataError as error:
+                return DataError(f"key {item.key!r}: {error}")
+        for image in map(item.sample.get, rgb):
+            if isinstance(image, Picture):
+                image.style = image.style._replace(mode="RGB")
+        if self.plan.content.renumber:
+            return KeyedSample(None, item.sample)
+        if is_duplicate:
+            return DuplicateKeyError.of(item.key)
+        return item
+
     @cached_property
-    def _pipeline(self) -> SamplePipeline:
-        return SamplePipeline(self.input, self.options, self.threads)
+    def _mover(self) -> Mover:
+        items = self.input.load(evenly_spaced(len(self.input), PROBES), SERIAL)
+        samples = [item.sample for item in items if not isinstance(item, DataError)]
+        return self.plan.content.recoding.mover(self.input.schema, samples)
+
+    @cached_property
+    def _duplicates(self) -> set[int]:
+        """The samples whose key an earlier one has, as far as a writer, which sees one shard, cannot find them."""
+        has_several_writers = self.plan.content.shards or self.plan.content.splits
+        if not has_several_writers or self.plan.content.renumber or self.input.key(0) is None:
+            return set()
+        count = len(self.input)
+        keys = (as_bytes(self.input.key(index) or 0) for index in range(count))
+        digests = np.fromiter(map(xxhash.xxh3_128_digest, keys), "S16")
+        _, firsts = np.unique(digests, return_index=True)
+        return set(np.delete(np.arange(count), firsts).tolist())
 
     @cached_property
     def _splits(self) -> list[Array]:
         """The input's samples that go into each split, in their order."""
-        options = self.options
+        options = self.plan.content
         indices = np.arange(len(self.input))
         # Splits are drawn at random even where the order is kept, since inputs mostly come sorted by class.
         if options.shuffle or options.splits:
@@ -261,7 +228,7 @@ class ShardBuilder:
         indices = self._splits[shard.split]
         if shard.number is None:
             return indices
-        size, rest = divmod(len(indices), self.options.shards or 1)
+        size, rest = divmod(len(indices), self.plan.content.shards or 1)
         start = shard.number * size + min(shard.number, rest)
         return indices[start : start + size + (shard.number < rest)]
 
@@ -275,8 +242,8 @@ class ShardBuilder:
         """Return a manifest with only the entries that describe this job."""
         manifest = Manifest(job=self._job_id(shard), command=self.command)
         if shard.number is not None:
-            manifest = replace(manifest, shard=ShardId(shard.number, self.options.shards or 1, self.run_id(shard)))
-        if self.options.splits:
+            manifest = replace(manifest, shard=ShardId(shard.number, self.plan.content.shards or 1, self.run_id(shard)))
+        if self.plan.content.splits:
             manifest = replace(manifest, split=self.plan.name)
         return manifest
 

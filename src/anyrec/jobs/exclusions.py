@@ -1,6 +1,7 @@
 """The lists of samples that `convert` leaves out."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import xxhash
 
 from anyrec.errors import DataError, UsageError, wrap_os_errors, wrap_parse_errors
+from anyrec.jobs.arguments import absolute_path, named
 from anyrec.keys import printable
 from anyrec.layouts.names import splits_of
 from anyrec.schema import Array, Key
@@ -21,7 +23,7 @@ _GIVEN = "exclude="
 class Exclusions(NamedTuple):
     """Samples to leave out, and what is known of the dataset that they were found in."""
 
-    name: str  # for messages
+    name: str  # the file's path, or else the keyword
     samples: list[tuple[Key, int | None]]  # each key, with its position if that is known
     total: int | None = None  # the number of samples in that dataset
     fingerprint: str | None = None
@@ -42,7 +44,7 @@ def files_fingerprint(source: Source) -> str:
     return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
 
-def read_exclusions(path: Path) -> Exclusions:
+def _from_file(path: Path) -> Exclusions:
     """Read the JSON of `audit` or `verify`, or a file with one key per line."""
     with wrap_parse_errors(str(path)), wrap_os_errors(path):
         text = path.read_text("utf-8-sig")
@@ -55,7 +57,9 @@ def read_exclusions(path: Path) -> Exclusions:
 
 
 def given_exclusions(exclude: object) -> Exclusions:
-    """Return what a report, its parsed JSON or a list of keys excludes."""
+    """Return what a file, a report, its parsed JSON or a list of keys excludes."""
+    if isinstance(exclude, str | os.PathLike):
+        return _from_file(absolute_path(exclude, named("exclude")))
     if is_dataclass(exclude):
         exclude = vars(exclude)
     if isinstance(exclude, Iterable) and not isinstance(exclude, Mapping | bytes):

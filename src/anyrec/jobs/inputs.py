@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from anyrec.codecs.images import file_of
 from anyrec.dataset import Dataset, concat
 from anyrec.errors import DataError, UsageError
 from anyrec.jobs.arguments import absolute, named
-from anyrec.jobs.exclusions import Exclusions, not_excluded, read_exclusions
+from anyrec.jobs.exclusions import Exclusions, not_excluded
 from anyrec.layouts.decide import AmbiguousError, ChoiceError
 from anyrec.layouts.names import main_label
 from anyrec.lazy import cached_property
@@ -138,8 +137,7 @@ class OpenSpec:
     locations: tuple[str, ...]
     options: Options = Options()  # noqa: RUF009
     dialect: str | None = None
-    exclude: Path | None = None  # a file that lists samples to leave out
-    exclusions: Exclusions | None = None  # the same, given by the caller
+    exclusions: Exclusions | None = None
     view: StoredView | None = field(default=None, repr=False)  # the caller's Dataset, whose files the locations are
     view_digest: str | None = None
     run_id: str | None = None  # is drawn anew where nothing shows that an earlier run read the same samples
@@ -191,11 +189,8 @@ class OpenSpec:
             )
         if not len(source):
             raise DataError(f"{source.info.name} holds no samples")
-        exclusions = self.exclusions
-        if self.exclude is not None:
-            exclusions = read_exclusions(self.exclude)
-        if exclusions is not None:
-            source = Selected(source, not_excluded(source, exclusions))
+        if self.exclusions is not None:
+            source = Selected(source, not_excluded(source, self.exclusions))
         return Input(source, self)
 
 

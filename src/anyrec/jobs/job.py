@@ -1,29 +1,17 @@
 """The job behind `pack` and `convert`: one dataset, or splits and shards that are committed together."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from anyrec.errors import UsageError, wrap_os_errors
-from anyrec.formats.listing.lists import PackSpec
-from anyrec.formats.registry import sink_for
 from anyrec.jobs.builder import ShardBuilder
 from anyrec.jobs.commit import Commit, LocalCommit, RemoteCommit
-from anyrec.jobs.inputs import Input, OpenSpec
-from anyrec.jobs.overlap import check_no_older_split, plain_location, unused_sidecars
-from anyrec.jobs.plan import (
-    OutputPlan,
-    OutputShard,
-    ShardResult,
-    WriteOptions,
-    result_from_manifest,
-    shard_manifest,
-    skipped_in,
-)
-from anyrec.lazy import cached_property
+from anyrec.jobs.inputs import OpenSpec
+from anyrec.jobs.overlap import check_no_older_split, unused_sidecars
+from anyrec.jobs.plan import OutputPlan, OutputShard, ShardResult, result_from_manifest, shard_manifest, skipped_in
 from anyrec.metadata import Manifest
 from anyrec.order import shares
 from anyrec.redaction import url_name
-from anyrec.storage.filesystems import is_http
 from anyrec.storage.urls import is_url
 
 log = logging.getLogger("anyrec")
@@ -52,122 +40,68 @@ class WriteReport:
     committed: bool
 
 
-@dataclass
-class WriteJob:
-    """Writes inputs to a destination. Run again after an interruption, it goes on where it stopped."""
+def run_job(builder: ShardBuilder) -> WriteReport:
+    """Write this process's shards, and commit once all are there. A rerun goes on where an earlier run stopped."""
+    plan = builder.plan
+    commit: Commit = LocalCommit(builder)
+    if is_url(plan.destination):
+        commit = RemoteCommit(builder)
+    with wrap_os_errors(plan.destination):
+        was_interrupted = commit.staging().settle()  # first, as the sources may be what it was replacing
+        if _is_finished(builder, was_interrupted):
+            if was_interrupted:
+                commit.staging().tidy()
+            log.warning("%s is the result of this very command already", url_name(plan.location(plan.datasets[0])))
+            results = [result_from_manifest(_published(plan, shard), plan.name_of(shard)) for shard in plan.own]
+            return _report(plan, results, _published(plan, plan.own[0]).classes, committed=True)
+        _check_inputs(builder)
+        unused = []
+        if plan.overwrite:
+            unused = unused_sidecars(plan)
+        results, committed = commit.run()
+        if committed:
+            for sidecar in unused:
+                commit.remove(sidecar)
+    return _report(plan, results, builder.input.classes, committed=committed)
 
-    inputs: PackSpec | OpenSpec
-    destination: str
-    options: WriteOptions = field(default_factory=WriteOptions)
-    overwrite: bool = False
-    append: bool = False
-    threads: int | None = None
 
-    def __post_init__(self) -> None:
-        self.destination = plain_location(self.destination)
+def _check_inputs(builder: ShardBuilder) -> None:
+    plan = builder.plan
+    count = len(builder.input)
+    smallest_split = min(shares(count, list(plan.content.splits.values()) or [1]))
+    if smallest_split < (plan.content.shards or 1):
+        raise UsageError(f"{count} samples are too few for these splits and shards")
+    if builder.overlap is not None:
+        builder.overlap.check(builder.input.origins, list(map(plan.location, plan.names)))
+    if plan.content.splits:
+        check_no_older_split(plan, [origin.data.location for origin in builder.input.origins])
 
-    @property
-    def input(self) -> Input:
-        """The opened inputs."""
-        return self._builder.input
 
-    @property
-    def datasets(self) -> list[str]:
-        """The name of the dataset, or of each split."""
-        return self._plan.datasets
+def _is_finished(builder: ShardBuilder, was_interrupted: bool) -> bool:
+    """Tell whether the destination holds this job's result, so that running it again is needless or harmful."""
+    plan = builder.plan
+    if builder.overlap is None or not builder.overlap.is_in_place:
+        return was_interrupted and all(builder.finished(shard, plan.folder) for shard in plan.shards)
+    if not was_interrupted and (not plan.overwrite or _is_plain_copy(builder)):
+        return False
+    return all(_published(plan, shard).command == builder.command for shard in plan.shards)
 
-    def run(self, *, scheduler: str | None = None, only_shard: int | None = None) -> WriteReport:
-        """Write all shards, or only one of each split, and commit once all are there.
 
-        `scheduler` is the address of a Dask cluster whose workers write the shards.
-        """
-        plan = self._plan
-        self._check_destination()
-        own = [shard for shard in plan.shards if only_shard in (None, shard.number)]
-        commit = self._commit()
-        with wrap_os_errors(self.destination):
-            was_interrupted = commit.settle()  # first, as the sources may be what it was replacing
-            if self._is_finished(was_interrupted):
-                if was_interrupted:
-                    commit.tidy()
-                log.warning("%s is the result of this very command already", url_name(plan.location(own[0].dataset)))
-                return self._earlier_report(own)
-            self._check_inputs()
-            unused = []
-            if self.overwrite:
-                unused = unused_sidecars(plan)
-            results, committed = commit.run(own, scheduler)
-            if committed:
-                for sidecar in unused:
-                    commit.remove(sidecar)
-        return self._report(results, self.input.classes, committed=committed)
+def _is_plain_copy(builder: ShardBuilder) -> bool:
+    """Tell whether this job, run on its own result, would give the same samples once more."""
+    content = builder.plan.content
+    if content.shuffle or content.splits or content.shards or content.recoding:
+        return False
+    inputs = builder.inputs
+    return isinstance(inputs, OpenSpec) and len(inputs.locations) == 1 and not inputs.has_options
 
-    @cached_property
-    def _plan(self) -> OutputPlan:
-        return OutputPlan(self.destination, tuple(self.options.splits), self.options.shards, self.options.dialect)
 
-    @cached_property
-    def _builder(self) -> ShardBuilder:
-        return ShardBuilder(self.inputs, self._plan, self.options, self.append, self.threads)
+def _published(plan: OutputPlan, shard: OutputShard) -> Manifest:
+    """Return the manifest of what lies at a shard's place, or an empty one."""
+    return shard_manifest(plan.location(plan.name_of(shard))) or Manifest()
 
-    def _commit(self) -> Commit:
-        if is_url(self.destination):
-            return RemoteCommit(self._builder, overwrite=self.overwrite)
-        return LocalCommit(self._builder, overwrite=self.overwrite)
 
-    def _check_destination(self) -> None:
-        if is_http(self.destination):
-            raise UsageError(
-                f"{url_name(self.destination)} cannot be written over HTTP; name an object store, such as s3://"
-            )
-        sink_for(self._plan.name, self.options.dialect)  # which refuses an unknown suffix or dialect
-        if self.append and (self.options.splits or self.options.shards or is_url(self.destination)):
-            raise UsageError("--append adds to one local dataset, so it goes with no --split, --shards or URL")
-
-    def _check_inputs(self) -> None:
-        plan = self._plan
-        count = len(self.input)
-        smallest_split = min(shares(count, list(self.options.splits.values()) or [1]))
-        if smallest_split < (self.options.shards or 1):
-            raise UsageError(f"{count} samples are too few for these splits and shards")
-        overlap = self._builder.overlap
-        if overlap is not None:
-            overlap.check(self.input.origins, list(map(plan.location, plan.names)))
-        if self.options.splits:
-            check_no_older_split(plan, [origin.data.location for origin in self.input.origins])
-
-    def _is_finished(self, was_interrupted: bool) -> bool:
-        """Tell whether the destination holds this job's result, so that running it again is needless or harmful."""
-        builder = self._builder
-        shards = self._plan.shards
-        if builder.overlap is None or not builder.overlap.is_in_place:
-            return was_interrupted and all(builder.finished(shard, self._plan.folder) for shard in shards)
-        would_change_again = self.overwrite and not self._is_plain_copy()
-        if builder.command is None or not (was_interrupted or would_change_again):
-            return False
-        return all(self._published_manifest(shard).command == builder.command for shard in shards)
-
-    def _is_plain_copy(self) -> bool:
-        """Tell whether this job, run on its own result, would give the same samples once more."""
-        options = self.options
-        if options.shuffle or options.splits or options.shards or options.recoding:
-            return False
-        return isinstance(self.inputs, OpenSpec) and len(self.inputs.locations) == 1 and not self.inputs.has_options
-
-    def _published_manifest(self, shard: OutputShard) -> Manifest:
-        """Return the manifest of what lies at a shard's place, or an empty one."""
-        return shard_manifest(self._plan.location(self._plan.name_of(shard))) or Manifest()
-
-    def _earlier_report(self, own: list[OutputShard]) -> WriteReport:
-        manifests = {shard: self._published_manifest(shard) for shard in own}
-        results = [result_from_manifest(manifest, self._plan.name_of(shard)) for shard, manifest in manifests.items()]
-        return self._report(results, manifests[own[0]].classes, committed=True)
-
-    def _report(self, results: list[ShardResult], classes: list[str] | None, *, committed: bool) -> WriteReport:
-        return WriteReport(
-            datasets=[url_name(self._plan.location(dataset)) for dataset in self.datasets],
-            samples=sum(result.samples for result in results),
-            classes=len(classes or ()),
-            skipped=skipped_in(results),
-            committed=committed,
-        )
+def _report(plan: OutputPlan, results: list[ShardResult], classes: list[str] | None, *, committed: bool) -> WriteReport:
+    datasets = [url_name(plan.location(dataset)) for dataset in plan.datasets]
+    samples = sum(result.samples for result in results)
+    return WriteReport(datasets, samples, len(classes or ()), skipped_in(results), committed)

@@ -1,27 +1,20 @@
 """Finds where a job's destination meets its sources, or what an earlier run left there."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from anyrec.errors import ExistsError, UsageError, wrap_os_errors
+from anyrec.errors import ExistsError, UsageError
 from anyrec.formats.registry import manifest_at, naming, sink_for
 from anyrec.jobs import upload
 from anyrec.jobs.inputs import OpenSpec
-from anyrec.jobs.plan import OutputPlan
+from anyrec.jobs.plan import OutputPlan, plain_location
 from anyrec.metadata import Manifest
 from anyrec.redaction import url_name
 from anyrec.sources.facts import Origin
 from anyrec.storage.file import File
-from anyrec.storage.urls import is_url, local_path
-
-
-def plain_location(location: str) -> str:
-    """Return a file:// URL as the path that it means, and any other location as it is."""
-    if location.startswith("file://"):
-        return os.path.abspath(os.path.expanduser(local_path(location)))
-    return location
+from anyrec.storage.urls import is_url
 
 
 def is_within(location: str | Path, place: str | Path) -> bool:
@@ -63,18 +56,10 @@ class Overlap:
     def _is_replaced(self, file: File) -> bool:
         return any(is_within(file.location, dataset) for dataset in self._datasets)
 
-    def lasting_inputs(self) -> object | None:
-        """Describe the inputs, less the content of those that are replaced. None if that cannot be done."""
-        listing = self._inputs.exclude
-        excluded = None
-        if listing is not None:
-            if not listing.is_file():  # a pipe can be read only once
-                return None
-            with wrap_os_errors(listing):
-                excluded = listing.read_bytes()
+    def lasting_inputs(self) -> object:
+        """Describe the inputs, less the content of those that are replaced."""
         names = tuple(map(url_name, self._inputs.locations))
-        versions = [(file.name, file.version) for file in self._kept]
-        return replace(self._inputs, locations=names, exclude=None), versions, excluded
+        return replace(self._inputs, locations=names), [(file.name, file.version) for file in self._kept]
 
     def check(self, origins: Sequence[Origin], written: Sequence[str]) -> None:
         """Refuse to harm a source, unless it is replaced as a whole. `written` are the datasets and their sidecars."""
@@ -85,21 +70,16 @@ class Overlap:
                     f"the source {url_name(location)} takes in the destination, {replaced[0].name}, among other "
                     "files. Name a destination outside it, or list the sources one by one"
                 )
-        for location in self._needed_files(origins):
+        kept = [origin for origin in origins if not self._is_replaced(origin.data)]
+        needed = [sidecar.location for origin in kept for sidecar in origin.files[1:]]
+        if self._inputs.exclusions and os.path.isabs(self._inputs.exclusions.name):
+            needed.append(self._inputs.exclusions.name)
+        for location in needed:
             if any(is_within(location, place) for place in written):
                 raise UsageError(
                     f"{url_name(location)} belongs to the sources, and would be replaced; "
                     "name a destination in another folder"
                 )
-
-    def _needed_files(self, origins: Sequence[Origin]) -> Iterator[str]:
-        if self._inputs.exclude is not None:
-            yield str(self._inputs.exclude)
-        for origin in origins:
-            data, *sidecars = origin.files
-            if self._is_replaced(data):
-                continue
-            yield from (sidecar.location for sidecar in sidecars)
 
 
 def check_no_older_split(plan: OutputPlan, sources: Sequence[str]) -> None:
@@ -127,7 +107,7 @@ def unused_sidecars(plan: OutputPlan) -> list[str]:
     manifest = manifest_at(plan.location(name))
     if manifest is None or manifest.shard or manifest.is_native:
         return []
-    others = set(_neighbours(plan)) - set(plan.datasets)
+    others = set(neighbours(plan)) - set(plan.datasets)
     suffix = os.path.splitext(name)[1].lower()
     if any(other.lower().endswith(suffix) for other in others):
         return []
@@ -142,7 +122,7 @@ def unused_sidecars(plan: OutputPlan) -> list[str]:
 def _older_splits(plan: OutputPlan) -> list[str]:
     stem, suffix = os.path.splitext(plan.name)
     older = []
-    for name in sorted(set(_neighbours(plan)) - set(plan.datasets)):
+    for name in sorted(set(neighbours(plan)) - set(plan.datasets)):
         if name.startswith(f"{stem}_") and name.endswith(suffix):
             manifest = manifest_at(plan.location(name)) or Manifest()
             if manifest.split == plan.name:
@@ -150,7 +130,8 @@ def _older_splits(plan: OutputPlan) -> list[str]:
     return older
 
 
-def _neighbours(plan: OutputPlan) -> list[str]:
+def neighbours(plan: OutputPlan) -> list[str]:
+    """Return the names of all that lies in the destination's folder."""
     if is_url(plan.destination):
         return upload.names_in(plan.folder)
     if os.path.isdir(plan.folder):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from anyrec.codecs.image_files import ORIENTATION_TAG, file_type, orientation
-from anyrec.codecs.images import ENCODINGS, decode, describe, encode, owned
+from anyrec.codecs.images import decode, describe, encode, owned
 from anyrec.codecs.irheader import Unpacked, objects_of
 from anyrec.errors import DataError, UsageError, wrap_parse_errors
 from anyrec.formats.listing.extracted import value_of
@@ -111,16 +111,12 @@ def _turn_error(name: str, turn: int, other: int, exif: bool | None) -> UsageErr
 class Recoding:
     """How images are resized, cropped and encoded anew. It is false if they are copied as they are."""
 
-    resize: int | None = None
-    center_crop: bool = False
-    quality: int | None = None
-    encoding: str | None = None
-    color: str | None = None
-    independent: tuple[str, ...] = ()  # fields that do not line up with the image
-
-    def __post_init__(self) -> None:
-        if self.encoding not in (None, *ENCODINGS):
-            raise UsageError(f"--encoding is one of {', '.join(ENCODINGS)}, not {self.encoding!r}")
+    resize: int | None
+    center_crop: bool
+    quality: int | None
+    encoding: str | None
+    color: str | None
+    independent: tuple[str, ...]  # fields that do not line up with the image
 
     def __bool__(self) -> bool:
         return any((self.resize, self.center_crop, self.quality, self.encoding, self.color))

@@ -178,7 +178,7 @@ class RemoteStaging:
         self._move_into_place(plan)
         return True
 
-    def clear(self) -> None:
+    def tidy(self) -> None:
         """Remove the hidden folder."""
         urls = {self.folder + name for name in objects_at(self.folder)}
         remove(sorted(urls, key=lambda url: (url == self._ready, not _is_data(url))))
@@ -261,7 +261,7 @@ class RemoteStaging:
             for name in moves:
                 _move(f"{built}/{name}", f"{self._parent}/{name}")
             self._remove_old(plan["after"])
-            self.clear()
+            self.tidy()
         except StorageError as error:
             raise StorageError(
                 f"{error}. The new dataset is safe under {url_name(self.folder)}; "

@@ -1,19 +1,18 @@
 """Finds duplicates, leaks between splits and undecodable samples."""
 
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Unpack
 
 from anyrec.advice import advises
 from anyrec.errors import UsageError, wrap_os_errors
 from anyrec.jobs import arguments
+from anyrec.jobs.arguments import OpenOptions
 from anyrec.jobs.inputs import Sources, as_dataset, open_spec, without_file_options
-from anyrec.opening import Tables, reading_options
-from anyrec.roles import Role
-from anyrec.schema import Options, SampleAxis
+from anyrec.opening import open_options
+from anyrec.schema import Options
 from anyrec.sources.base import Source
 from anyrec.storage.durable import replacing
-from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
 from anyrec.tools.auditing import findings
 from anyrec.tools.auditing.findings import AuditReport
@@ -28,42 +27,23 @@ def audit(
     overwrite: bool = False,
     dialect: str | None = None,
     other_dialect: str | None = None,
-    fields: Sequence[str] | None = None,
-    mode: str | None = None,
-    masks: Sequence[str] = (),
-    roles: Mapping[str, Role] | None = None,
-    exif: bool | None = None,
-    sample_axis: SampleAxis | None = None,
-    pattern: str | None = None,
     split: str | None = None,
-    table: Tables = None,
-    allow: Sequence[str] = (),
-    index: Location | None = None,
-    storage_options: StorageOptions = None,
+    **options: Unpack[OpenOptions],
 ) -> AuditReport:
     """Find duplicates, leaks between splits and undecodable samples, and give statistics, as `anyrec audit` does.
 
     Args:
-        source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined. Of the options
-            from `fields` on, a Dataset takes only `fields`, `masks` and `roles`.
+        source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined.
         other: A second dataset, such as the test split. Samples that both hold are leaks. It is read with the same
             options, but for `dialect`, `index`, `split` and `table`.
         html: Also write a page with charts, and the pairs side by side, to this local file.
         overwrite: Replace an existing `html` file.
         dialect: Read the source's files in this dialect instead of detecting one.
         other_dialect: The same for `other`.
-        fields: Read only these fields.
-        mode: How images are read: "RGB", "L", "stored" or "encoded".
-        masks: Image fields that hold class ids.
-        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
-        exif: Whether EXIF orientation is applied.
-        sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
-        pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
         split: The split to read, such as "train".
-        table: A list of files, or several that join, whose rows are the samples.
-        allow: Further globals that pickles may call, by dotted name.
-        index: A RecordIO index to use, which may name only some records.
-        storage_options: Options for fsspec, with which the source is read.
+        **options: How the source is read, as in `anyrec.open`: `fields`, `mode`, `masks`, `roles`, `exif`,
+            `sample_axis`, `pattern`, `table`, `allow`, `index` and `storage_options`. A Dataset takes only
+            `fields`, `masks` and `roles`.
 
     Returns:
         A report with `ok`, the `duplicates`, `leaks` and `undecodable` samples, and statistics of the `classes` and
@@ -79,13 +59,13 @@ def audit(
     if html is not None:
         page = arguments.absolute_path(html, arguments.named("html"))
         arguments.check_free(page, overwrite)
-    options = reading_options(locals())
+    reading = open_options(split=split, **options)
     if other is None:
-        first = open_spec(source, options, dialect).source()
+        first = open_spec(source, reading, dialect).source()
         second = None
     else:
-        first = open_spec(source, _options_for(source, options, beside=other), dialect).source()
-        other_options = _options_for(other, replace(options, index=None, split=None, table=()), beside=source)
+        first = open_spec(source, _options_for(source, reading, beside=other), dialect).source()
+        other_options = _options_for(other, replace(reading, index=None, split=None, table=()), beside=source)
         second = _open_other(other, other_options, other_dialect)
     if page is not None:
         arguments.check_not_part_of(page, first)

@@ -1,22 +1,19 @@
 """Writes a dataset, or a view of one, in any format."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Unpack
 
 from anyrec.advice import advises
 from anyrec.errors import UsageError
-from anyrec.jobs import arguments
-from anyrec.jobs.arguments import OnError, Shard, named
+from anyrec.jobs.arguments import ConvertOptions, for_reading
+from anyrec.jobs.builder import ShardBuilder
 from anyrec.jobs.exclusions import given_exclusions
 from anyrec.jobs.inputs import Sources, open_spec
-from anyrec.jobs.job import WriteJob, WriteReport
-from anyrec.jobs.plan import write_options
-from anyrec.opening import Tables, reading_options
-from anyrec.roles import Role
-from anyrec.schema import Key, SampleAxis
-from anyrec.storage.filesystems import StorageOptions
+from anyrec.jobs.job import WriteReport, run_job
+from anyrec.jobs.plan import output_plan
+from anyrec.opening import reading_options
+from anyrec.schema import Key
 from anyrec.storage.paths import Location
 
 if TYPE_CHECKING:
@@ -29,37 +26,9 @@ def convert(
     source: Sources,
     dest: Location,
     *,
-    dialect: str | None = None,
-    overwrite: bool = False,
-    append: bool = False,
-    on_error: OnError = "raise",
-    shuffle: bool = False,
-    seed: int = 0,
-    split: str | Mapping[str, float] | None = None,
-    renumber: bool = False,
-    threads: int | None = None,
-    resize: int | None = None,
-    center_crop: bool = False,
-    quality: int | None = None,
-    encoding: str | None = None,
-    color: Literal["RGB", "L"] | None = None,
-    independent: Sequence[str] = (),
-    shards: int | None = None,
-    shard: Shard | None = None,
-    scheduler: str | None = None,
     exclude: "Location | AuditReport | VerifyReport | Iterable[Key] | None" = None,
     source_dialect: str | None = None,
-    fields: Sequence[str] | None = None,
-    mode: str | None = None,
-    masks: Sequence[str] = (),
-    roles: Mapping[str, Role] | None = None,
-    exif: bool | None = None,
-    sample_axis: SampleAxis | None = None,
-    pattern: str | None = None,
-    table: Tables = None,
-    allow: Sequence[str] = (),
-    index: Location | None = None,
-    storage_options: StorageOptions = None,
+    **options: Unpack[ConvertOptions],
 ) -> WriteReport:
     """Write any dataset, or a view of one, in any format, as `anyrec convert` does.
 
@@ -70,9 +39,16 @@ def convert(
     `Dataset.map`: such a call starts anew, and takes no `shard`.
 
     Args:
-        source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined. Of the options
-            from `fields` on, a Dataset takes only `fields`, `masks` and `roles`.
+        source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined.
         dest: A path or URL that ends in .lmdb, .rec, .h5, .mat, .tar or .parquet, which chooses the format.
+        exclude: Samples to leave out: the report of `audit` or `verify`, a list of keys, or the path of a file with
+            a report's JSON or a key per line.
+        source_dialect: Read the source's files in this dialect instead of detecting one.
+        **options: The keywords below, and how the source is read, as in `anyrec.open`: `fields`, `mode`, `masks`,
+            `roles`, `exif`, `sample_axis`, `pattern`, `table`, `allow`, `index` and `storage_options`. A Dataset
+            takes only `fields`, `masks` and `roles`.
+
+    Keyword Args:
         dialect: Write what other training code reads, such as "insightface" or "caffe".
         overwrite: Replace an existing destination.
         append: Add to a local dataset that anyrec wrote.
@@ -92,20 +68,6 @@ def convert(
         shards: Write a folder of this many shards, which opens as one dataset.
         shard: Do only shard `i` of `n`, counted from 0, given as `(i, n)` or "i/n".
         scheduler: The address of a Dask cluster that runs the shards, 16 by default.
-        exclude: Samples to leave out: the report of `audit` or `verify`, a list of keys, or the path of a file with
-            a report's JSON or a key per line.
-        source_dialect: Read the source's files in this dialect instead of detecting one.
-        fields: Read only these fields.
-        mode: How images are read: "RGB", "L", "stored" or "encoded".
-        masks: Image fields that hold class ids.
-        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
-        exif: Whether EXIF orientation is applied.
-        sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
-        pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
-        table: A list of files, or several that join, whose rows are the samples.
-        allow: Further globals that pickles may call, by dotted name.
-        index: A RecordIO index to use, which may name only some records.
-        storage_options: Options for fsspec, with which the source is read.
 
     Returns:
         A report with `datasets` (where they are), the numbers of `samples` and `classes`, a message for each
@@ -117,21 +79,13 @@ def convert(
         >>> anyrec.open("two.rec").classes == ds.classes
         True
     """
-    read_split, _ = arguments.split_or_shares(split)
-    sharding = arguments.sharding(shards, shard, scheduler)
-    writing = write_options(locals(), sharding.shards)
-    options = reading_options(locals() | {"split": read_split})
-    spec = open_spec(source, options, source_dialect, "source_dialect")
-    if isinstance(exclude, str | os.PathLike):
-        spec = replace(spec, exclude=arguments.absolute_path(exclude, named("exclude")))
-    elif exclude is not None:
+    plan = output_plan(dest, options)
+    spec = open_spec(source, reading_options(for_reading(options)), source_dialect, "source_dialect")
+    if exclude is not None:
         spec = replace(spec, exclusions=given_exclusions(exclude))
-    if spec.run_id and sharding.only_shard is not None:
+    if spec.run_id and plan.sharding.only_shard is not None:
         raise UsageError(
             "shard= cannot tell whether the other shards come from the same code, as yours makes these samples. "
             "Write all shards in one call, with shards= and perhaps scheduler="
         )
-    job = WriteJob(
-        spec, arguments.absolute(dest, "dest"), writing, overwrite, append, arguments.count("threads", threads)
-    )
-    return job.run(scheduler=sharding.scheduler, only_shard=sharding.only_shard)
+    return run_job(ShardBuilder(spec, plan))

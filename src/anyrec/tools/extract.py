@@ -3,11 +3,11 @@
 import csv
 import os
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import xxhash
@@ -28,16 +28,15 @@ from anyrec.formats.listing.extracted import (
 )
 from anyrec.formats.registry import naming
 from anyrec.jobs import arguments
-from anyrec.jobs.arguments import OnError
+from anyrec.jobs.arguments import OnError, OpenOptions
 from anyrec.jobs.inputs import Sources, open_spec
 from anyrec.keys import as_bytes, printable
 from anyrec.layouts.names import role_by_name
-from anyrec.opening import Tables, reading_options
+from anyrec.opening import open_options
 from anyrec.progress import progress
-from anyrec.roles import Role, spelled
-from anyrec.schema import IMAGE_SUFFIXES, Absent, Field, Key, Kind, Picture, SampleAxis, kind_of
+from anyrec.roles import spelled
+from anyrec.schema import IMAGE_SUFFIXES, Absent, Field, Key, Kind, Picture, kind_of
 from anyrec.sources.base import Source, each_or_error, windows
-from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
 from anyrec.threads import Pool
 from anyrec.writing.copying import stored_window, with_gaps_as_objects
@@ -263,18 +262,8 @@ def extract(
     overwrite: bool = False,
     on_error: OnError = "raise",
     dialect: str | None = None,
-    fields: Sequence[str] | None = None,
-    mode: str | None = None,
-    masks: Sequence[str] = (),
-    roles: Mapping[str, Role] | None = None,
-    exif: bool | None = None,
-    sample_axis: SampleAxis | None = None,
-    pattern: str | None = None,
     split: str | None = None,
-    table: Tables = None,
-    allow: Sequence[str] = (),
-    index: Location | None = None,
-    storage_options: StorageOptions = None,
+    **options: Unpack[OpenOptions],
 ) -> ExtractReport:
     """Write a dataset's samples as ordinary files, as `anyrec extract` does.
 
@@ -282,24 +271,15 @@ def extract(
     `samples.csv`, from which `pack` gives the dataset back.
 
     Args:
-        source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined. Of the options
-            from `fields` on, a Dataset takes only `fields`, `masks` and `roles`.
+        source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined.
         dest: A local folder that is new or empty.
         overwrite: Write into a folder that holds files. Those of the same name are replaced, and the others stay.
         on_error: "raise" stops at a bad sample, and "skip" leaves it out and lists it.
         dialect: Read the source's files in this dialect instead of detecting one.
-        fields: Read only these fields.
-        mode: How images are read: "RGB", "L", "stored" or "encoded".
-        masks: Image fields that hold class ids.
-        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
-        exif: Whether EXIF orientation is applied.
-        sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
-        pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
         split: The split to read, such as "train".
-        table: A list of files, or several that join, whose rows are the samples.
-        allow: Further globals that pickles may call, by dotted name.
-        index: A RecordIO index to use, which may name only some records.
-        storage_options: Options for fsspec, with which the source is read.
+        **options: How the source is read, as in `anyrec.open`: `fields`, `mode`, `masks`, `roles`, `exif`,
+            `sample_axis`, `pattern`, `table`, `allow`, `index` and `storage_options`. A Dataset takes only
+            `fields`, `masks` and `roles`.
 
     Returns:
         A report with the `folder`, the number of `samples`, the name of their `table`, and those `skipped`.
@@ -310,8 +290,8 @@ def extract(
     """
     skip_errors = arguments.skips_errors(on_error)
     folder = arguments.absolute_path(dest, "dest").resolve()
-    options = reading_options(locals())
-    opened = open_spec(source, options, dialect).stored_source()
+    reading = open_options(split=split, **options)
+    opened = open_spec(source, reading, dialect).stored_source()
     with wrap_os_errors(folder):
         _check_folder(folder, overwrite)
         return _extract(opened, folder, skip_errors)

@@ -1,11 +1,11 @@
 """Chooses the way to repair a file, and publishes what can be saved whole or not at all."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from anyrec.advice import advises
 from anyrec.dataset import Dataset
@@ -14,19 +14,19 @@ from anyrec.formats.base import Format, RepairReport, RepairRequest, SalvagedCon
 from anyrec.formats.dialect import Dialect
 from anyrec.formats.registry import format_of, formats, naming, one_file
 from anyrec.jobs import arguments
+from anyrec.jobs.arguments import OpenOptions
 from anyrec.jobs.inputs import Input, OpenSpec, as_dataset, open_spec
-from anyrec.jobs.overlap import is_within, plain_location
+from anyrec.jobs.overlap import is_within
+from anyrec.jobs.plan import plain_location
 from anyrec.keys import as_key
 from anyrec.metadata import SIDECAR_SUFFIX, Manifest, Row
-from anyrec.opening import Tables, open_container, reading_options
+from anyrec.opening import open_container, open_options
 from anyrec.progress import progress
-from anyrec.roles import Role
-from anyrec.schema import DecodeOptions, Key, Options, Picture, SampleAxis, roles_of
+from anyrec.schema import DecodeOptions, Key, Options, Picture, roles_of
 from anyrec.sources.base import Source, windows
 from anyrec.sources.verified import verified_values
 from anyrec.sources.views import Reopenable
 from anyrec.storage.file import File
-from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
 from anyrec.threads import Pool
 from anyrec.writer import BatchWriter
@@ -167,18 +167,8 @@ def repair(
     *,
     keep_doubtful: bool = False,
     overwrite: bool = False,
-    fields: Sequence[str] | None = None,
-    mode: str | None = None,
-    masks: Sequence[str] = (),
-    roles: Mapping[str, Role] | None = None,
-    exif: bool | None = None,
-    sample_axis: SampleAxis | None = None,
-    pattern: str | None = None,
     split: str | None = None,
-    table: Tables = None,
-    allow: Sequence[str] = (),
-    index: Location | None = None,
-    storage_options: StorageOptions = None,
+    **options: Unpack[OpenOptions],
 ) -> RepairReport:
     """Save every valid record of a damaged file, and list what is lost, as `anyrec repair` does.
 
@@ -186,23 +176,14 @@ def repair(
     each sample that can be read is saved, in any format.
 
     Args:
-        source: One file or URL, or a Dataset. Of the options from `fields` on, a Dataset takes only `fields` and
-            `masks` and `roles`.
+        source: One file or URL, or a Dataset.
         dest: The local path of the copy. LMDB and RecordIO files keep their format.
         keep_doubtful: Also save records that nothing shows to be either valid or damaged.
         overwrite: Replace an existing destination.
-        fields: Read only these fields.
-        mode: How images are read: "RGB", "L", "stored" or "encoded".
-        masks: Image fields that hold class ids.
-        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
-        exif: Whether EXIF orientation is applied.
-        sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
-        pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
         split: The split to read, such as "train".
-        table: A list of files, or several that join, whose rows are the samples.
-        allow: Further globals that pickles may call, by dotted name.
-        index: Is refused, as the whole file is repaired with the index that lies beside it.
-        storage_options: Options for fsspec, with which the source is read.
+        **options: How the source is read, as in `anyrec.open`: `fields`, `mode`, `masks`, `roles`, `exif`,
+            `sample_axis`, `pattern`, `table`, `allow` and `storage_options`. A Dataset takes only
+            `fields`, `masks` and `roles`. `index` is refused, as the index beside the file is used.
 
     Returns:
         A report with the copy's path (`dataset`), the number `saved` and its `unit`, what is `lost`, and `notes`.
@@ -214,20 +195,20 @@ def repair(
         >>> report.saved, report.lost
         (11, ["key 'sea lion/3.png'"])
     """
-    if index is not None:
+    if options.get("index") is not None:
         raise UsageError(f"repair takes no {arguments.named('index')}; leave it out, or put the index beside the file")
     target = arguments.absolute_path(dest, "dest")
-    options = reading_options(locals())
-    spec = open_spec(source, options, None)
+    reading = open_options(split=split, **options)
+    spec = open_spec(source, reading, None)
     if len(spec.locations) != 1 and spec.view is None:
         raise UsageError("repair takes one file at a time")
-    request = RepairRequest(target, options, keep_doubtful, RepairReport(str(target)))
+    request = RepairRequest(target, reading, keep_doubtful, RepairReport(str(target)))
     dataset = as_dataset(source)
     if dataset is None:
-        _repair_file(one_file(spec.locations[0], storage_options), request, None, overwrite)
+        _repair_file(one_file(spec.locations[0], reading.storage_options), request, None, overwrite)
     elif isinstance(dataset.source, Reopenable) and _is_whole_file(dataset.source):
         recipe = dataset.source.recipe
-        request = request._replace(options=_combined(recipe.options, options))
+        request = request._replace(options=_combined(recipe.options, reading))
         file = one_file(spec.locations[0], recipe.options.storage_options)
         _repair_file(file, request, recipe.dialect, overwrite)
     else:

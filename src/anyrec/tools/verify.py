@@ -1,9 +1,9 @@
 """Finds damage in a dataset's structure and samples."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -12,17 +12,14 @@ from anyrec.errors import DataError, UsageError
 from anyrec.formats.registry import container_of, format_of
 from anyrec.formats.variables import Variable, Variables
 from anyrec.jobs import arguments, cluster
-from anyrec.jobs.arguments import Shard
+from anyrec.jobs.arguments import OpenOptions, Shard
 from anyrec.jobs.exclusions import files_fingerprint
 from anyrec.jobs.inputs import OpenSpec, Sources, open_spec
 from anyrec.keys import printable
-from anyrec.opening import Tables, reading_options
-from anyrec.roles import Role
-from anyrec.schema import Options, SampleAxis
+from anyrec.opening import open_options
+from anyrec.schema import Options
 from anyrec.sources.base import bad_samples
 from anyrec.storage.file import File
-from anyrec.storage.filesystems import StorageOptions
-from anyrec.storage.paths import Location
 from anyrec.threads import Pool
 
 Finding = dict[str, Any]
@@ -68,42 +65,23 @@ def verify(
     shard: Shard | None = None,
     scheduler: str | None = None,
     dialect: str | None = None,
-    fields: Sequence[str] | None = None,
-    mode: str | None = None,
-    masks: Sequence[str] = (),
-    roles: Mapping[str, Role] | None = None,
-    exif: bool | None = None,
-    sample_axis: SampleAxis | None = None,
-    pattern: str | None = None,
     split: str | None = None,
-    table: Tables = None,
-    allow: Sequence[str] = (),
-    index: Location | None = None,
-    storage_options: StorageOptions = None,
+    **options: Unpack[OpenOptions],
 ) -> VerifyReport:
     """Check the structure, the index and the checksums, and that every sample decodes, as `anyrec verify` does.
 
     Damage is reported, not raised. Of a view, its own samples are checked, and the structure of its whole files.
 
     Args:
-        source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined. Of the options
-            from `fields` on, a Dataset takes only `fields`, `masks` and `roles`.
+        source: A file, folder, glob or URL, or a Dataset, or a list of either that is joined.
         shards: Split the work into this many shards.
         shard: Do only shard `i` of `n`, counted from 0, given as `(i, n)` or "i/n".
         scheduler: The address of a Dask cluster that runs the shards, 16 by default.
         dialect: Read the source's files in this dialect instead of detecting one.
-        fields: Read only these fields.
-        mode: How images are read: "RGB", "L", "stored" or "encoded".
-        masks: Image fields that hold class ids.
-        roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
-        exif: Whether EXIF orientation is applied.
-        sample_axis: The axis along which arrays hold their samples, or one for each field, or "file".
-        pattern: Which parts of the keys or paths name the sample and the field, such as "{field}/{index}".
         split: The split to read, such as "train".
-        table: A list of files, or several that join, whose rows are the samples.
-        allow: Further globals that pickles may call, by dotted name.
-        index: A RecordIO index to use, which may name only some records.
-        storage_options: Options for fsspec, with which the source is read.
+        **options: How the source is read, as in `anyrec.open`: `fields`, `mode`, `masks`, `roles`, `exif`,
+            `sample_axis`, `pattern`, `table`, `allow`, `index` and `storage_options`. A Dataset takes only
+            `fields`, `masks` and `roles`.
 
     Returns:
         A report with `ok`, the number of samples `checked`, and the `findings`.
@@ -114,8 +92,8 @@ def verify(
         (True, 12, [])
     """
     sharding = arguments.sharding(shards, shard, scheduler)
-    options = reading_options(locals())
-    spec = open_spec(source, options, dialect)
+    reading = open_options(split=split, **options)
+    spec = open_spec(source, reading, dialect)
     spec.check_reads_checksums()
     total = sharding.shards or 1
     own = [number for number in range(total) if sharding.only_shard in (None, number)]

@@ -247,10 +247,10 @@ class Staging:
             return False
         return self._done.name in left or left <= {"lock"}
 
-    def tidy(self, *, wait: bool = False) -> None:
+    def tidy(self) -> None:
         """Remove what a writer left that was killed after its last rename."""
         if self.folder.exists():
-            self.acquire(wait=wait)
+            self.acquire(wait=True)
             self.release()
 
     def _remove_drafts(self) -> None:
