@@ -268,9 +268,16 @@ def _open(
     files = [origin.data.location for origin in whole.info.origins]
     if options.sample_axis == "file" and all(formats()[part.origin.format].has_axes for part in parts):
         whole = with_paths(whole, options)
-    opened = Reopenable(narrowed(whole, options), _Recipe(files, options, dialect, cache, build_id))
-    opened.info = replace(opened.info, beside=[*opened.info.beside, *(name for own in found for name in own.beside)])
-    return opened
+    recipe = _Recipe(files, options, dialect, cache, build_id)
+    return _Opened(narrowed(whole, options), recipe, [name for own in found for name in own.beside])
+
+
+class _Opened(Reopenable):
+    """What `open` gives, with the names of the files that it passed over."""
+
+    def __init__(self, inner: Source, recipe: "_Recipe", beside: Sequence[str]) -> None:
+        super().__init__(inner, recipe)
+        self.info = replace(inner.info, beside=[*inner.info.beside, *beside])
 
 
 def files_of(location: Location, options: Options) -> list[File]:
@@ -357,7 +364,7 @@ def _open_parts(found: Sequence[Found], options: Options, dialect: str | Dialect
         listed = [opened(file) for file in own.files if file in filled]
         if own.pattern:
             listed = _without_linked(listed)
-            listings.append(shards.Listing(own.pattern, listed, [file for file in own.files if file not in filled]))
+            listings.append(shards.Globbed(own.pattern, listed, [file for file in own.files if file not in filled]))
         parts += listed
     shards.check_complete(listings, options.storage_options)
     return parts
@@ -420,10 +427,15 @@ def _open_splits(dialect: Dialect, container: Container, options: Options) -> So
         splits = [choice["split"] for choice in error.choices if choice.get("split", ALL_SPLITS) != ALL_SPLITS]
         if not splits:
             raise
-    parts = [dialect.open(container, replace(options, split=split)) for split in splits]
-    whole = ConcatSource(parts)
-    whole.info = replace(whole.info, split=ALL_SPLITS, left_out=(), hints=parts[0].info.hints)
-    return whole
+    return _AllSplits([dialect.open(container, replace(options, split=split)) for split in splits])
+
+
+class _AllSplits(ConcatSource):
+    """The splits of one file, each of which leaves the others out."""
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        super().__init__(parts)
+        self.info = replace(self.info, split=ALL_SPLITS, left_out=(), hints=parts[0].info.hints)
 
 
 def _metadata_to_follow(container: Container, wanted: str | Dialect | None) -> Metadata | None:

@@ -1,10 +1,9 @@
 """Finds the data files that paths, folders, globs and URLs mean, and what their paths say of their samples."""
 
-import glob
 import os
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -20,18 +19,20 @@ from anyrec.layouts.doubts import against_classes
 from anyrec.layouts.files import Shelf, gap_in
 from anyrec.layouts.names import ALL_SPLITS, is_image, is_litter, is_only_a_split, is_plain_file
 from anyrec.layouts.splits import numbered_alike
-from anyrec.layouts.stems import top_folder
+from anyrec.layouts.stems import MAX_NAMED, summarised, top_folder
 from anyrec.redaction import url_name
 from anyrec.schema import Array, Column, Key, Options
 from anyrec.sources.base import Source, View
 from anyrec.sources.views import WithColumns
 from anyrec.storage.file import File
+from anyrec.storage.filesystems import StorageOptions, file_system, with_retries
+from anyrec.storage.local import visible_entries
 from anyrec.storage.naming import Naming
 from anyrec.storage.paths import Location, is_plain_tree, lister_for, mark_as_mixed, natural_order
-from anyrec.storage.urls import expanded
+from anyrec.storage.urls import expanded, is_url
 from anyrec.threads import Pool
 
-MAX_BESIDE = 20
+SPLIT_DEPTH = 2  # a split's folder is the one that is opened, or the one above, as in val/images
 MAX_CARD_BYTES = 1 << 20
 
 _BACKUP_SUFFIX = re.compile(r"(\.[^./]*|~)$")
@@ -155,14 +156,10 @@ class Finder:
             raise FormatError(f"{readme.name}: its header is no valid YAML; open the files by a glob") from error
 
     def _beside(self, shelf: Shelf, data: Sequence[str]) -> list[str]:
-        """Name the first of the other files of each kind."""
+        """Name the files that are neither data nor sidecars."""
         own = {*data, *(sidecar for name in data for sidecar in self._naming.sidecars_of(name))}
-        kinds: dict[tuple[str, str], list[str]] = {}
-        for name in sorted(set(shelf.names) - own):
-            if not self._naming.is_sidecar(name):
-                kinds.setdefault((name.rpartition("/")[0].partition("/")[0], name.rpartition(".")[2]), []).append(name)
-        lines = [f"{len(same):,} files such as {same[0]}" if same[1:] else same[0] for same in kinds.values()]
-        return lines[:MAX_BESIDE]
+        others = [name for name in sorted(set(shelf.names) - own) if not self._naming.is_sidecar(name)]
+        return list(summarised(others))[:MAX_NAMED]
 
     def _refuse_further_datasets(self, folder: str, data: File) -> None:
         names = []
@@ -250,20 +247,33 @@ def with_paths(whole: Source, options: Options) -> Source:
     if against_classes(paths, ()):
         return _Keyed(whole, paths, None)
     folders = [path.partition("/")[0] for path in paths]
-    classes = numbered_alike(sorted(set(folders)), _classes_beside(top[:-1]))
+    root = top_folder(origin.data.location for origin in whole.info.origins)
+    classes = numbered_alike(sorted(set(folders)), folders_beside(root, "", options.storage_options))
     numbers = {name: number for number, name in enumerate(classes)}
     return _Keyed(WithColumns(whole, {"label": [numbers[name] for name in folders]}), paths, classes)
 
 
-def _classes_beside(folder: str) -> dict[str, list[str]]:
-    """Return the folders in each split of the root that this split lies in."""
-    root, name = os.path.split(folder)
-    by_split: dict[str, list[str]] = {}
-    for path in sorted(glob.glob("*/*/", root_dir=root) if is_only_a_split(name) else ()):
-        split, own, _ = path.split("/")
-        if is_only_a_split(split) and not is_litter(own):
-            by_split.setdefault(split, []).append(own)
-    return {split: sorted(own) for split, own in by_split.items()}
+def folders_beside(folder: str, top: str, options: StorageOptions) -> dict[str, list[str]]:
+    """Where `folder` is one split's, return the folders that each split has at the place of `top` in it."""
+    parts = folder.rstrip("/").split("/")
+    for at in range(len(parts) - 1, len(parts) - 1 - SPLIT_DEPTH, -1):
+        if at > 0 and is_only_a_split(parts[at]):
+            above = "/".join(parts[:at])
+            below = "".join(f"{part}/" for part in parts[at + 1 :]) + top
+            splits = filter(is_only_a_split, _folders_in(above, options))
+            return {split: sorted(_folders_in(f"{above}/{split}/{below}", options)) for split in splits}
+    return {}
+
+
+def _folders_in(folder: str, options: StorageOptions) -> Iterator[str]:
+    with suppress(OSError, StorageError):  # which shows no classes
+        if is_url(folder):
+            system, path = file_system(folder, options)
+            found = with_retries(folder, lambda: system.ls(path, detail=True), options)
+            names = [info["name"].rstrip("/").rpartition("/")[2] for info in found if info["type"] == "directory"]
+        else:
+            names = [entry.name for entry in visible_entries(folder or "/") if entry.is_dir()]
+        yield from (name for name in names if not is_litter(name))
 
 
 class _Keyed(View):

@@ -1,7 +1,7 @@
 """What folders and archives have in common: files with paths."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -15,6 +15,7 @@ from anyrec.layouts.patterns import text_of, texts_of
 from anyrec.layouts.splits import subfolders
 from anyrec.roles import Role
 from anyrec.schema import Array, Field, evenly_spaced
+from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File
 
 MODE_PROBES = 16
@@ -29,6 +30,26 @@ class Members(Records):
     archives: Sequence[str] = ()  # the folders that are archives inside this one
     is_folder = False
     turns_pictures = True  # whether EXIF orientation applies by default
+
+    def __init__(self, file: File, lost: list[str] | None = None) -> None:
+        """With `lost`, damage is noted there and not raised, and nothing is cached."""
+        super().__init__(file)
+        self.lost = lost
+
+    def is_worth_caching(self) -> bool:
+        return self.lost is None and super().is_worth_caching()
+
+    def listed(self, build: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+        """Return an archive's table of its members, which `build` works out."""
+        if self.lost is not None:
+            return build()
+        return CacheEntry("members", [self.file]).arrays(build)
+
+    def report(self, problem: str, what: str = "") -> None:
+        """Raise for damage, or note `what` it has cost."""
+        if self.lost is None:
+            raise DataError(f"{self.file.name} is {problem}. Fetch it again, or save the rest with `anyrec repair`")
+        self.lost.append(f"{what}{self.file.name} is {problem}")
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -60,13 +81,9 @@ class Members(Records):
         """Return a text that differs whenever a member may, though the container's own version does not."""
         return ""
 
-    def mode_of(self, rows: Array | None) -> str:
-        """Return the default mode for the images in these rows."""
-        return usual_mode(self.some_files(rows))
-
-    def some_files(self, rows: Array | None) -> Iterator[bytes]:
-        """Yield files from all over these rows, or over all."""
-        rows = np.arange(len(self)) if rows is None else rows[rows >= 0]
+    def some_files(self, rows: Array) -> Iterator[bytes]:
+        """Yield files from all over these rows."""
+        rows = rows[rows >= 0]
         with suppress(DataError):
             yield from self.probe(rows[evenly_spaced(len(rows), MODE_PROBES)]).values()
 

@@ -6,6 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from anyrec.errors import DataError, DeniedError, NotFoundError, wrap_parse_errors
@@ -13,7 +15,6 @@ from anyrec.formats.registry import one_file
 from anyrec.layouts.files import shape_of
 from anyrec.layouts.patterns import Pattern
 from anyrec.layouts.splits import class_order
-from anyrec.lazy import cached_property
 from anyrec.metadata import SIDECAR_SUFFIX, Manifest
 from anyrec.sources.options import WithOptions
 from anyrec.storage.file import File
@@ -25,7 +26,7 @@ _JOINING_DIALECTS = ("scene_text", "dloc")  # whose own loaders join files of an
 _ANY_NAME = re.compile(r".*?-(\d{5})-of-(\d{5})\b.*")  # as TensorFlow and the Hugging Face Hub name shards
 
 
-class Listing(NamedTuple):
+class Globbed(NamedTuple):
     """The files that one folder or glob gave."""
 
     pattern: str
@@ -45,95 +46,71 @@ class _Shard(NamedTuple):
         return posixpath.basename(self.path)
 
     @property
+    def folder(self) -> str:
+        return posixpath.dirname(self.path)
+
+    @property
     def set_name(self) -> str:
         return "part" if self.run else self.name.partition(f"-{self.number:05d}-of-")[0]
 
 
-def check_complete(listings: Sequence[Listing], storage_options: StorageOptions) -> None:
+def check_complete(listings: Sequence[Globbed], storage_options: StorageOptions) -> None:
     """Raise if a folder or glob gave the shards of two runs, or lacks some that it asks for."""
     incomplete = defaultdict(list)
     for listing in listings:
-        for folder in _folders_of(listing):
-            folder.check_one_run()
-            folder.count_empty_shards(storage_options)
-            if folder.missing():
-                incomplete[folder.first.run or folder.first.set_name, folder.first.total].append(folder)
+        by_folder = defaultdict(list)
+        for shard in filter(None, [*map(_shard_of, listing.parts), *(_named(own, own.name) for own in listing.empty)]):
+            by_folder[shard.folder, shard.set_name].append(shard)
+        for shards in by_folder.values():
+            _check_one_run(shards)
+            first = shards[0]
+            numbers = {shard.number for shard in shards}
+            if first.run is None and numbers == set(range(1, first.total + 1)):  # other tools count from 1
+                continue
+            missing = _wanted(listing.pattern, shards, [own for own in range(first.total) if own not in numbers])
+            numbers.update(takewhile(partial(_has_note, first, storage_options), missing))
+            if not numbers.issuperset(range(first.total)):
+                lacking = [number for number in missing if number not in numbers]
+                incomplete[first.run or first.set_name, first.total].append((first.folder, numbers, lacking))
     for (_, total), folders in incomplete.items():
-        is_spread = sorted(number for folder in folders for number in folder.numbers) == list(range(total))
-        if not is_spread:
-            for folder in folders:
-                folder.check_missing_are_unwanted()
+        is_spread = sorted(number for _, numbers, _ in folders for number in numbers) == list(range(total))
+        for path, _, lacking in folders:
+            if lacking and not is_spread:
+                raise DataError(
+                    f"{path} is incomplete: of its {total} shards, {lacking[:10]} are missing. "
+                    "Finish writing or copying it; to open only those that are there, pass a list of their files"
+                )
 
 
-class _Folder:
-    """The shards that a pattern found in one folder."""
-
-    def __init__(self, path: str, pattern: str, shards: Sequence[_Shard]) -> None:
-        self._path = path
-        self._pattern = pattern
-        self._shards = shards
-        self.first = shards[0]
-        self.numbers = {shard.number for shard in shards}
-
-    def missing(self) -> list[int]:
-        """Return the numbers of the shards that were not found."""
-        if self.first.run is None and self.numbers == set(range(1, self.first.total + 1)):
-            return []  # other tools count from 1
-        return [number for number in range(self.first.total) if number not in self.numbers]
-
-    def check_one_run(self) -> None:
-        """Raise if the shards are of two runs, or if one is there twice."""
-        if len({(shard.run, shard.total) for shard in self._shards}) > 1:
-            raise DataError(f"{self._path} mixes the shards of two runs; wait for the later one, or run it again")
-        seen: dict[int, _Shard] = {}
-        for shard in self._shards:
-            first = seen.setdefault(shard.number, shard)
-            if first is not shard:
-                raise DataError(f"{self._path} holds one shard twice, as {first.name} and {shard.name}; remove one")
-
-    def count_empty_shards(self, storage_options: StorageOptions) -> None:
-        """Count the shards whose samples were all skipped, which have a note in place of a data file."""
-        for number in filter(self._is_wanted, self.missing()):
-            if not self._is_empty(number, storage_options):
-                return
-            self.numbers.add(number)
-
-    def check_missing_are_unwanted(self) -> None:
-        """Raise if a shard that the pattern asks for is missing."""
-        missing = list(filter(self._is_wanted, self.missing()))
-        if missing:
-            raise DataError(
-                f"{self._path} is incomplete: of its {self.first.total} shards, {missing[:10]} are missing. "
-                "Finish writing or copying it; to open only those that are there, pass a list of their files"
-            )
-
-    def _is_wanted(self, number: int) -> bool:
-        """Tell whether the pattern asks for this shard. One such as `part-0000[01]*` leaves some out."""
-        name = self.first.name.replace(f"{self.first.number:05d}-of-", f"{number:05d}-of-")
-        return all(fnmatchcase(name, step) for step in self._picking_steps)
-
-    @cached_property
-    def _picking_steps(self) -> list[str]:
-        steps = self._pattern.split("/")
-        return [step for step in steps if all(fnmatchcase(shard.name, step) for shard in self._shards)]
-
-    def _is_empty(self, number: int, storage_options: StorageOptions) -> bool:
-        shard = self.first
-        before, _, after = shard.file.location.rpartition(shard.file.name.removeprefix(self._path))
-        try:
-            note = one_file(f"{before}/part-{number:05d}-of-{shard.total:05d}.empty.anyrec{after}", storage_options)
-        except (NotFoundError, DeniedError):
-            return False
-        with wrap_parse_errors(note.name):
-            found = Manifest.parse(note.read(), note.name).shard
-        return found is not None and found[:2] == (number, shard.total) and shard.run in (None, found.run)
+def _check_one_run(shards: Sequence[_Shard]) -> None:
+    """Raise if the shards of a folder are of two runs, or if one is there twice."""
+    if len({(shard.run, shard.total) for shard in shards}) > 1:
+        raise DataError(f"{shards[0].folder} mixes the shards of two runs; wait for the later one, or run it again")
+    seen: dict[int, _Shard] = {}
+    for shard in shards:
+        first = seen.setdefault(shard.number, shard)
+        if first is not shard:
+            raise DataError(f"{shard.folder} holds one shard twice, as {first.name} and {shard.name}; remove one")
 
 
-def _folders_of(listing: Listing) -> list[_Folder]:
-    by_folder = defaultdict(list)
-    for shard in filter(None, [*map(_shard_of, listing.parts), *(_named(file, file.name) for file in listing.empty)]):
-        by_folder[posixpath.dirname(shard.path), shard.set_name].append(shard)
-    return [_Folder(path, listing.pattern, shards) for (path, _), shards in by_folder.items()]
+def _wanted(pattern: str, shards: Sequence[_Shard], numbers: list[int]) -> list[int]:
+    """Return those of the numbers that the pattern asks for. One such as `part-0000[01]*` leaves some out."""
+    first = shards[0]
+    names = {own: first.name.replace(f"{first.number:05d}-of-", f"{own:05d}-of-") for own in numbers}
+    steps = [step for step in pattern.split("/") if names and all(fnmatchcase(own.name, step) for own in shards)]
+    return [own for own in numbers if all(fnmatchcase(names[own], step) for step in steps)]
+
+
+def _has_note(shard: _Shard, storage_options: StorageOptions, number: int) -> bool:
+    """Tell whether a sibling has a note in place of a data file, as all its samples were skipped."""
+    before, _, after = shard.file.location.rpartition(shard.file.name.removeprefix(shard.folder))
+    try:
+        note = one_file(f"{before}/part-{number:05d}-of-{shard.total:05d}.empty.anyrec{after}", storage_options)
+    except (NotFoundError, DeniedError):
+        return False
+    with wrap_parse_errors(note.name):
+        found = Manifest.parse(note.read(), note.name).shard
+    return found is not None and found[:2] == (number, shard.total) and shard.run in (None, found.run)
 
 
 def _shard_of(part: WithOptions) -> _Shard | None:

@@ -138,11 +138,7 @@ def one_split(paths: Sequence[str], split: str | None, where: str) -> dict[int, 
     if places is None:
         return None
     names = {place.name for place in places if place}
-    if split is None:
-        raise several_splits(where, split_names(names))
-    meant = {name for name in names if is_meant(split, name)}
-    if not meant:
-        raise no_such_split(where, split, names)
+    meant = set(meant_splits(names, split, where))
     chosen = {row: place for row, place in enumerate(places) if place and place.name in meant}
     if len(meant) > 1:
         return {row: paths[row] for row in chosen}

@@ -3,13 +3,16 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from anyrec.layouts.names import DOCUMENT_SUFFIXES, SOUND_SUFFIXES, VIDEO_SUFFIXES, is_image
 
 Paths = Mapping[int, str]  # by row
 Sample = dict[str, int]  # a row for each field
+
+MAX_NAMED = 100  # of the files that are no samples
+FEW_IN_A_FOLDER = 12  # more are named by their folder
 
 _DIGIT = re.compile(r"\d")
 _ARCHIVE = re.compile(r"\.(?:zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
@@ -65,6 +68,21 @@ def top_folder(paths: Iterable[str]) -> str:
     """Return the deepest folder that holds all these paths. It is "", or ends in a slash."""
     common = posixpath.commonprefix(list(paths))
     return common[: common.rfind("/") + 1]
+
+
+def summarised(paths: list[str], top: str = "") -> Iterator[str]:
+    """Name a few files themselves, and many by their folder."""
+    by_folder = defaultdict(list)
+    for path in paths:
+        folder, slash, _ = path.removeprefix(top).partition("/")
+        by_folder[top + folder + slash if slash else top].append(path)
+    for folder, own in sorted(by_folder.items()):
+        if len(own) <= FEW_IN_A_FOLDER:
+            yield from own
+        elif folder != top and len(by_folder) == 1:
+            yield from summarised(own, folder)
+        else:
+            yield f"{len(own):,} files such as {own[0]}"
 
 
 def stem_of(path: str) -> str:

@@ -1,17 +1,17 @@
 """Reads the files of a folder in place, on a disk or a server."""
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 import xxhash
 
-from anyrec.errors import StorageError, wrap_os_errors
+from anyrec.errors import wrap_os_errors
+from anyrec.formats.finding import folders_beside
 from anyrec.formats.listing.rows import WAITING_READS, read_each, read_file, version_of
 from anyrec.formats.members import Members
 from anyrec.keys import ByteKeys
-from anyrec.layouts.names import is_litter, is_only_a_split
+from anyrec.layouts.names import is_litter
 from anyrec.layouts.patterns import names_of
 from anyrec.layouts.stems import mains_of
 from anyrec.schema import Array, evenly_spaced
@@ -23,7 +23,6 @@ from anyrec.storage.remote import RemoteFile, info_of, joined_url
 from anyrec.threads import Pool
 
 SIZED_FILES = 16
-SPLIT_DEPTH = 2  # a split's folder is the one that is opened, or the one above, as in val/images
 
 
 class Folder(Members):
@@ -81,24 +80,7 @@ class Folder(Members):
         return _table(paths, [], sum(infos[name]["size"] or 0 for name in mains))
 
     def folders_beside(self, top: str) -> dict[str, list[str]]:
-        parts = self.file.location.rstrip("/").split("/")
-        for at in range(len(parts) - 1, len(parts) - 1 - SPLIT_DEPTH, -1):
-            if at > 0 and is_only_a_split(parts[at]):
-                above = "/".join(parts[:at])
-                below = "".join(f"{part}/" for part in parts[at + 1 :]) + top
-                splits = filter(is_only_a_split, self._folders_in(above))
-                return {split: sorted(self._folders_in(f"{above}/{split}/{below}")) for split in splits}
-        return {}
-
-    def _folders_in(self, folder: str) -> Iterator[str]:
-        with suppress(OSError, StorageError):  # which shows no classes
-            if self.file.remote:
-                system, path = file_system(folder, self.file.storage_options)
-                found = with_retries(folder, lambda: system.ls(path, detail=True), self.file.storage_options)
-                names = [info["name"].rstrip("/").rpartition("/")[2] for info in found if info["type"] == "directory"]
-            else:
-                names = [entry.name for entry in visible_entries(folder or "/") if entry.is_dir()]
-            yield from (name for name in names if not is_litter(name))
+        return folders_beside(self.file.location, top, self.file.storage_options)
 
     def file_at(self, row: int) -> File:
         if not self.file.remote:

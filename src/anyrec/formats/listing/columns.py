@@ -4,7 +4,7 @@ import enum
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from anyrec.errors import DataError
@@ -96,29 +96,23 @@ class Column:
                 f"the column {self.name!r} holds numbers, but also {self._examples[Form.TEXT]}. "
                 f"Correct it, or {as_text}"
             )
-        if Form.GROUPED in self._counts:
-            raise DataError(
-                f"{self._examples[Form.GROUPED]} may be one number with marks for thousands, or several. "
-                f"Name the list's decimal mark by --decimal . or --decimal , or {as_text}"
-            )
+        for form in self._unclear_forms(self.decimal_marks or set(marks_in_list)):
+            if form in self._counts:
+                raise DataError(
+                    f"the marks in {self._examples[form]} may set decimals or thousands apart, or several numbers. "
+                    f"Name the list's decimal mark by --decimal . or --decimal , or {as_text}"
+                )
+
+    def _unclear_forms(self, marks: set[str]) -> Iterator[Form]:
+        yield Form.GROUPED
         if self._decimal:
             return
-        marks = self.decimal_marks or set(marks_in_list)
-        if Form.COMMA_OR_PAIR in self._counts and "," not in self.decimal_marks:
-            raise DataError(
-                f"the comma of {self._examples[Form.COMMA_OR_PAIR]} may mark decimals or part two numbers. "
-                f"Pass --decimal , for decimals, or {as_text}"
-            )
-        if Form.COMMA_OR_THOUSANDS in self._counts and marks != {","}:
-            raise DataError(
-                f"the comma of {self._examples[Form.COMMA_OR_THOUSANDS]} may mark decimals or thousands. "
-                f"Pass --decimal , for decimals or --decimal . for thousands, or {as_text}"
-            )
-        if Form.POINT_OR_THOUSANDS in self._counts and not self._points_are_decimals(marks):
-            raise DataError(
-                f"the point of {self._examples[Form.POINT_OR_THOUSANDS]} may mark decimals or thousands. "
-                f"Pass --decimal . for decimals or --decimal , for thousands, or {as_text}"
-            )
+        if "," not in self.decimal_marks:
+            yield Form.COMMA_OR_PAIR
+        if marks != {","}:
+            yield Form.COMMA_OR_THOUSANDS
+        if not self._points_are_decimals(marks):
+            yield Form.POINT_OR_THOUSANDS
 
     def parse(self, cell: str) -> int | float:
         """Return a cell's number: a float if the column has fractions, unless that would round it."""

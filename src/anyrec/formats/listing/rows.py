@@ -293,18 +293,11 @@ def _reader(name: str, entry: extracted.Entry | None, exif: bool | None) -> Call
     if entry.kind == "bytes":
         return read_file
     if entry.kind != "picture":
-        return _saved_value
+        return lambda path: extracted.value_of(read_file(path), path)
     if exif is None:
         exif = entry.exif
-    return partial(_image, DecodeOptions(exif=exif))
-
-
-def _image(style: DecodeOptions, path: str) -> Picture:
-    return Picture(read_file(path), style=style)
-
-
-def _saved_value(path: str) -> Any:
-    return extracted.value_of(read_file(path), path)
+    style = DecodeOptions(exif=exif)
+    return lambda path: Picture(read_file(path), style=style)
 
 
 def read_file(path: str) -> bytes:

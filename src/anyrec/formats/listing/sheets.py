@@ -15,9 +15,9 @@ from anyrec.errors import DataError, wrap_parse_errors
 from anyrec.formats.listing import extracted, lists
 from anyrec.formats.listing.columns import values_of
 from anyrec.formats.listing.lists import BLANKS, FILE_NAME, Content, Grid, Head, Lst, Spelling
-from anyrec.layouts.decide import listed, several_splits
+from anyrec.layouts.decide import listed
 from anyrec.layouts.names import ALL_SPLITS, HUB_COLUMN, SPLIT_TABLES, is_image
-from anyrec.layouts.splits import is_meant, no_such_split, split_names
+from anyrec.layouts.splits import meant_splits
 from anyrec.layouts.stems import stem_of
 
 PATH_COLUMNS = ("path", HUB_COLUMN)
@@ -268,12 +268,7 @@ class Rows:
         if "split" not in self.values or split == ALL_SPLITS:
             return
         cells = [str(value).strip() for value in self.values["split"]]
-        splits = split_names(set(cells))
-        if split is None and len(splits) > 1:
-            raise several_splits(self._sheet.content.name, splits)
-        meant = {name for name in set(cells) if split is None or is_meant(split, name)}
-        if not meant:
-            raise no_such_split(self._sheet.content.name, str(split), splits)
+        meant = set(meant_splits(set(cells), split, self._sheet.content.name))
         self.keep([row for row, cell in enumerate(cells) if cell in meant])
 
     def all_files(self) -> list[int]:

@@ -18,7 +18,6 @@ from anyrec.lazy import cached_property
 from anyrec.metadata import SIDECAR_SUFFIX, Metadata
 from anyrec.schema import Array, Columns, Field
 from anyrec.sources.base import Fields, Source
-from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File, Stream, walking_buffer
 from anyrec.storage.inflated import Slice
 from anyrec.threads import Pool
@@ -34,12 +33,13 @@ OWNER_AT = 265
 MARK = "__anyrec__"  # a member that says that the sidecar is needed; WebDataset passes over such names
 
 
-def index_of(file: File, start: int, stop: int, lost: list[str] | None = None) -> dict[str, Array]:
-    """Return the files of the tar in this range of bytes. With `lost`, damage is noted there and not raised.
+def _index_of(archive: Members) -> dict[str, Array]:
+    """Return the files of a tar.
 
     The names (`blob`, `bounds`), `offsets` and `sizes` have a row for every file, in the archive's order. `unpacked`
     has the rows that unpacking leaves, each at the place where its name came first.
     """
+    file = archive.file
     blob = bytearray()
     numbers = array("q")
     is_shown = bytearray()
@@ -48,12 +48,9 @@ def index_of(file: File, start: int, stop: int, lost: list[str] | None = None) -
     folders = []
 
     def report(problem: str) -> None:
-        problem = f"{file.name} is damaged or cut short: {problem}"
-        if lost is None:
-            raise DataError(f"{problem}. Fetch it again, or save the rest with `anyrec repair`")
-        lost.append(f"what follows member {len(is_shown)}: {problem}")
+        archive.report(f"damaged or cut short: {problem}", f"what follows member {len(is_shown)}: ")
 
-    for member in _members(file, start, stop, report):
+    for member in _members(file, report):
         path = member.name.removeprefix("./")
         place = _place(path)
         is_wanted = not is_litter(path)
@@ -110,9 +107,11 @@ class _Headers(io.BufferedReader):
         return super().read(size)
 
 
-def _members(file: File, start: int, stop: int, report: Callable[[str], None]) -> Iterator[tarfile.TarInfo]:
+def _members(file: File, report: Callable[[str], None]) -> Iterator[tarfile.TarInfo]:
     """Yield the members of tars that lie end to end. `tarfile` takes damage for the end, so each end is checked."""
     stream = _Headers(Stream(file), walking_buffer(file))
+    start = 0
+    stop = file.size
     while start < stop:
         end = start
         for member, after in _until_end(stream, start, stop):
@@ -161,16 +160,10 @@ class Tar(Members):
 
     format = "tar"
 
-    def __init__(self, file: File, lost: list[str] | None = None) -> None:
-        super().__init__(file)
-        self.lost = lost
-
     @cached_property
     def index(self) -> dict[str, Array]:
-        """All files in the archive's order, also the replaced ones, as `index_of` lists them."""
-        if self.lost is not None:
-            return index_of(self.file, 0, self.file.size, self.lost)
-        return CacheEntry("members", [self.file]).arrays(lambda: index_of(self.file, 0, self.file.size))
+        """All files in the archive's order, also the replaced ones, as `_index_of` lists them."""
+        return self.listed(lambda: _index_of(self))
 
     @cached_property
     def keys(self) -> ByteKeys:  # type: ignore[override]
@@ -213,9 +206,6 @@ class Tar(Members):
     def read(self, rows: Array) -> list[bytes]:
         rows = self._rows[rows]
         return self.file.read_many(self.index["offsets"][rows].tolist(), self.index["sizes"][rows].tolist())
-
-    def is_worth_caching(self) -> bool:
-        return self.lost is None and super().is_worth_caching()
 
 
 class WrittenFields(Source):
@@ -271,7 +261,7 @@ def refuse_lost_sidecar(tar: Tar) -> None:
 def _needs_sidecar(tar: Tar) -> bool:
     if MARK.encode() in tar.keys.stored():
         return True
-    name = tar.keys.at(0).decode(errors="surrogateescape")
+    name = tar.path(0)
     size = int(tar.index["sizes"][0])
     if tar.lost:  # the mark comes last, so it may be gone
         is_in_doubt = _starts_with(tar, header_of(name, size))

@@ -19,7 +19,7 @@ from anyrec.formats.listing.lists import Content
 from anyrec.formats.members import Members
 from anyrec.formats.objects import Annotated, corners, fit, size_of
 from anyrec.formats.record_sources import PartsSource
-from anyrec.formats.trees.source import tree_source
+from anyrec.formats.trees.source import TreeSource, parts_of
 from anyrec.formats.trees.tables import names_in
 from anyrec.keys import ByteKeys, as_bytes, byte_keys
 from anyrec.layouts.decide import Choice, listed
@@ -29,6 +29,7 @@ from anyrec.layouts.splits import is_meant
 from anyrec.roles import Points
 from anyrec.schema import Absent, Array, Field, Options, field_of
 from anyrec.sources.base import Source
+from anyrec.sources.facts import DialectHints, SourceInfo
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File
 
@@ -91,11 +92,12 @@ def open_coco(members: Members, tables: Mapping[str, File | None], options: Opti
         "captions": Field("object"),
         "image_id": field_of([msgpack.unpackb(records.at(0))["id"]]),
     }
-    pictures = tree_source(members, arrays, {"fields": ["image"], "by": "folder"}, np.empty(0), [], options)
-    hints = replace(pictures.info.hints, digest=about["digest"], find_version=members.content_version)
-    pictures.info = replace(pictures.info, hints=replace(hints, sidecars=members.files[1:]), metadata=list(tables))
+    hints = DialectHints(sidecars=members.files[1:], digest=about["digest"], find_version=members.content_version)
+    info = SourceInfo(hints=hints, metadata=list(tables))
     if options.split and is_meant(options.split, next(iter(tables))):
-        pictures.info = replace(pictures.info, split=options.split)
+        info = replace(info, split=options.split)
+    parts = parts_of(members, {"image": arrays["rows"][0]}, options)
+    pictures = TreeSource(members, parts, ByteKeys(arrays["blob"], arrays["bounds"]), np.empty(0), [], info)
     names = [str(own["name"]) for own in about["categories"]]
     source = Annotated(pictures, options, read, [], {}, names, fields, exif=False)
     source.schema = {name: field for name, field in source.schema.items() if about["has"].get(name, bool(names))}

@@ -1,8 +1,7 @@
 """The dialect of folders, tars and zips, which asks `layouts` what their files are and keeps the answer."""
 
 import json
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,23 +10,23 @@ import xxhash
 from anyrec.errors import FormatError
 from anyrec.formats.dialect import Container, Dialect, Evidence, Strength
 from anyrec.formats.members import Members
+from anyrec.formats.record_values import value_source
 from anyrec.formats.trees import annotations
 from anyrec.formats.trees.annotations import YAML, with_objects
 from anyrec.formats.trees.lists import FindTable, TreeLists
-from anyrec.formats.trees.source import Nested, tree_source
-from anyrec.formats.trees.tables import by_files, without_files
+from anyrec.formats.trees.source import Nested, TreeSource, parts_of
+from anyrec.formats.trees.tables import NotHeldOut, by_files
+from anyrec.keys import ByteKeys
 from anyrec.layouts.decide import ChoiceError
 from anyrec.layouts.names import SPLITS, is_note, unlike_classes
-from anyrec.layouts.patterns import Pattern, names_of
+from anyrec.layouts.patterns import Pattern, are_unused, names_of
 from anyrec.layouts.splits import classes_by_split, numbered
-from anyrec.layouts.stems import archives_among
+from anyrec.layouts.stems import MAX_NAMED, archives_among, summarised
 from anyrec.layouts.trees import IN_EMPTY_FOLDER, Layout, Request, read_tree
 from anyrec.schema import Array, Options
 from anyrec.sources.base import Source
+from anyrec.sources.facts import DialectHints, SourceInfo
 from anyrec.storage.file import File
-
-MAX_NAMED = 100
-FEW_IN_A_FOLDER = 12  # more are named by their folder
 
 
 @dataclass(eq=False)
@@ -72,7 +71,7 @@ class TreeDialect(Dialect):
         if tables:
             return by_files(members, tables, options, self._open_tree)
         if options.split in SPLITS["train"] and lists.held_out():
-            return without_files(members, lists.held_out(), options, self._open_tree(members, options))
+            return NotHeldOut(self._open_tree(members, options), members, lists.held_out(), options.split)
         if lists.leave_doubt():
             raise lists.refusal(self._open_tree)
         return self._open_tree(members, options)
@@ -98,17 +97,22 @@ class TreeDialect(Dialect):
         labels, classes = numbered(table["labels"], about["classes"], by_split, options.classes)
         if not about["classes"]:
             classes = []
-        source = tree_source(members, table, about, labels, classes, options)
-        hints = replace(
-            source.info.hints,
+        hints = DialectHints(
             sidecars=members.files[1:],
             digest=about["digest"],
             find_version=members.content_version,
             numbers_classes=True,
         )
         others = {"beside": about["others"]} if members.is_folder else {"left_out": [*about["others"], *members.links]}
-        source.info = replace(source.info, hints=hints, split=about["split"], metadata=about["notes"], **others)
-        return source
+        info = SourceInfo(hints=hints, split=about["split"], metadata=about["notes"], **others)
+        by_field = dict(zip(about["fields"], table["rows"], strict=True))
+        if list(by_field) == [""] and about["by"] == "pattern":
+            source = value_source(members, by_field[""], options)
+            hints = replace(hints, decoding=source.info.hints.decoding)
+            source.info = replace(info, keyed=True, inferred=source.info.inferred, hints=hints)
+            return source
+        parts = parts_of(members, by_field, options, about["by"], has_label=bool(classes))
+        return TreeSource(members, parts, ByteKeys(table["blob"], table["bounds"]), labels, classes, info)
 
 
 def _is_a_class(folder: str, known: list[Collection[str]]) -> bool:
@@ -129,10 +133,9 @@ def _laid_out(members: Members, request: Request) -> dict[str, Array]:
 def _as_arrays(members: Members, paths: list[str], layout: Layout) -> dict[str, Array]:
     fields = layout.fields
     rows = np.array([[sample.get(name, -1) for sample in layout.samples] for name in fields], np.int64)
-    is_unused = np.ones(len(paths) + 1, bool)
-    is_unused[rows] = False
-    used = {paths[row] for row in rows[rows >= 0].tolist()} if is_unused[:-1].any() else set()
-    others = [paths[row] for row in np.flatnonzero(is_unused[:-1]).tolist() if paths[row] not in used]
+    unused = np.flatnonzero(are_unused(len(paths), rows)).tolist()
+    used = {paths[row] for row in rows[rows >= 0].tolist()} if unused else set()
+    others = [paths[row] for row in unused if paths[row] not in used]
     by_split = {}
     if layout.label_pattern:
         everything = [*paths, *(f"{folder}/{IN_EMPTY_FOLDER}" for folder in members.empty_folders)]
@@ -146,7 +149,7 @@ def _as_arrays(members: Members, paths: list[str], layout: Layout) -> dict[str, 
         "by_split": by_split,
         "split": layout.split,
         "notes": list(filter(is_note, others))[:MAX_NAMED],
-        "others": list(_summarised([path for path in others if not is_note(path)]))[:MAX_NAMED],
+        "others": list(summarised([path for path in others if not is_note(path)]))[:MAX_NAMED],
         "digest": None,
     }
     if members.is_folder:  # saved states know a folder by its pictures' paths
@@ -160,18 +163,3 @@ def _as_arrays(members: Members, paths: list[str], layout: Layout) -> dict[str, 
         "rows": rows,
         "labels": np.array([numbers[label] for label in layout.labels], np.int64),
     }
-
-
-def _summarised(paths: list[str], top: str = "") -> Iterator[str]:
-    """Name a few files themselves, and many by their folder."""
-    by_folder = defaultdict(list)
-    for path in paths:
-        folder, slash, _ = path.removeprefix(top).partition("/")
-        by_folder[top + folder + slash if slash else top].append(path)
-    for folder, own in sorted(by_folder.items()):
-        if len(own) <= FEW_IN_A_FOLDER:
-            yield from own
-        elif folder != top and len(by_folder) == 1:
-            yield from _summarised(own, folder)
-        else:
-            yield f"{len(own):,} files such as {own[0]}"

@@ -8,17 +8,17 @@ import numpy as np
 
 from anyrec.codecs import values
 from anyrec.codecs.encodings import JSON, TEXT, Encoding
-from anyrec.formats.members import Members, role_of_pictures
+from anyrec.formats.members import Members, role_of_pictures, usual_mode
 from anyrec.formats.record_sources import Part, PartsSource
-from anyrec.formats.record_values import decoded_probes, inferred_part, probes_of, value_source
+from anyrec.formats.record_values import decoded_probes, inferred_part, probes_of
 from anyrec.keys import ByteKeys, offsets_of
 from anyrec.layouts.names import is_image
 from anyrec.layouts.patterns import names_of
 from anyrec.layouts.stems import archive_folder, stem_of
 from anyrec.lazy import cached_property
 from anyrec.schema import Absent, Array, Column, Columns, DecodeOptions, Field, Key, Options, Picture, field_of
-from anyrec.sources.base import Fields, Source
-from anyrec.sources.facts import DialectHints, SourceInfo
+from anyrec.sources.base import Fields
+from anyrec.sources.facts import SourceInfo
 from anyrec.storage.file import File
 from anyrec.threads import Pool
 
@@ -30,6 +30,7 @@ _ENCODINGS = {
     **dict.fromkeys(("pyd", "pickle", "pkl"), Encoding("pickle")),
 }
 _MSGPACK = ("mp", "msg", "msgpack", "messagepack")
+NO_FACTS = SourceInfo()
 _RENAMED = {"cls": "label", "txt": "text", "": "data"}
 
 
@@ -85,28 +86,20 @@ class Nested(Members):
         return self._outer.folders_beside(top)
 
 
-def tree_source(
-    members: Members,
-    table: Mapping[str, Array],
-    about: Mapping[str, Any],
-    labels: Array,
-    classes: list[str],
-    options: Options,
-) -> Source:
-    """Return the samples of a layout."""
-    rows: dict[str, Array] = dict(zip(about["fields"], table["rows"], strict=True))
-    if list(rows) == [""] and about["by"] == "pattern":
-        return value_source(members, rows[""], options)
+def parts_of(
+    members: Members, rows: Mapping[str, Array], options: Options, by: str = "folder", *, has_label: bool = False
+) -> dict[str, Part]:
+    """Return the fields whose files are in these rows. `by` says what names them, as in a layout."""
     parts: dict[str, Part] = {}
     for name, own in rows.items():
-        part = _part(members, own, name if about["by"] == "stem" else "", options)
-        public = _RENAMED.get(name, name) if about["by"] == "stem" else name or "data"
-        if part.field.kind == "picture" and (not name or (classes and about["by"] == "folder" and not parts)):
+        part = _part(members, own, name if by == "stem" else "", options)
+        public = _RENAMED.get(name, name) if by == "stem" else name or "data"
+        if part.field.kind == "picture" and (not name or (has_label and by == "folder" and not parts)):
             public = "image"
-        while public in parts or (public != name and public in rows) or (classes and public == "label"):
+        while public in parts or (public != name and public in rows) or (has_label and public == "label"):
             public += "_"
         parts[public] = part._replace(field=replace(part.field, optional=bool((own < 0).any())))
-    return TreeSource(members, parts, ByteKeys(table["blob"], table["bounds"]), labels, classes)
+    return parts
 
 
 def _part(members: Members, rows: Array, suffix: str, options: Options) -> Part:
@@ -130,20 +123,29 @@ class TreeSource(PartsSource):
     """Samples whose fields are files, and whose label may come from their names."""
 
     def __init__(
-        self, members: Members, parts: Mapping[str, Part], keys: ByteKeys, labels: Array, classes: list[str]
+        self,
+        members: Members,
+        parts: Mapping[str, Part],
+        keys: ByteKeys,
+        labels: Array,
+        classes: list[str],
+        info: SourceInfo = NO_FACTS,
     ) -> None:
+        """`info` has what is known of the samples beyond their files."""
         super().__init__(members, parts)
         self._keys = keys
         self._labels = labels if classes else None
-        pictures = {name: part.rows for name, part in parts.items() if part.field.kind == "picture"}
+        pictures = {name: np.asarray(part.rows) for name, part in parts.items() if part.field.kind == "picture"}
         for name, own in pictures.items():
             self.schema[name] = self.schema[name].with_role(role_of_pictures(name, members.some_files(own)))
         # Turning a picture would part it from the masks or boxes in its other files.
         exif = (len(parts) == 1 or bool(classes and len(pictures) == 1)) and members.turns_pictures
-        decoding = {name: DecodeOptions(members.mode_of(own), exif) for name, own in pictures.items()}
+        decoding = {name: DecodeOptions(usual_mode(members.some_files(own)), exif) for name, own in pictures.items()}
         if classes:
             self.schema["label"] = Field("number", "int64")
-        self.info = SourceInfo(keyed=True, hints=DialectHints(decoding), find_classes=lambda: classes or None)
+        self.info = replace(
+            info, keyed=True, hints=replace(info.hints, decoding=decoding), find_classes=lambda: classes or None
+        )
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if self._labels is None:

@@ -14,7 +14,7 @@ from anyrec.formats.listing.lists import Content
 from anyrec.formats.listing.sheets import Names, Rows, lists_samples
 from anyrec.formats.members import Members
 from anyrec.formats.record_sources import RecordsBase
-from anyrec.formats.trees.source import tree_source
+from anyrec.formats.trees.source import TreeSource, parts_of
 from anyrec.keys import ByteKeys, byte_keys, printable
 from anyrec.layouts.decide import several_splits
 from anyrec.layouts.names import ALL_SPLITS, DOCUMENT_SUFFIXES, HUB_COLUMN, HUB_TABLE, unlike_classes
@@ -22,6 +22,7 @@ from anyrec.layouts.splits import is_meant, no_such_split, places_of, split_name
 from anyrec.layouts.stems import archive_folder, mains_of, stem_of
 from anyrec.schema import Absent, Array, Column, Columns, Field, Options, field_of
 from anyrec.sources.base import Fields, Source, fingerprint
+from anyrec.sources.facts import SourceInfo
 from anyrec.sources.views import Selected
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File
@@ -89,27 +90,26 @@ def by_files(members: Members, tables: Sequence[Content], options: Options, open
     if len(arrays["more"]):
         about = json.loads(arrays["about"].item())
         names = [name + "_" * (name in tree.schema and not about["names_all_files"]) for name in about["paths"]]
-        table = {"rows": arrays["more"], "blob": members.keys.blob, "bounds": members.keys.bounds}
-        files = tree_source(members, table, {"fields": names, "by": "folder"}, np.empty(0), [], options)
-    source = Tabled(tree, arrays, digest, files)
-    hints = replace(source.info.hints, digest=digest + (tree.info.hints.digest or members.file.digest()))
+        parts = parts_of(members, dict(zip(names, arrays["more"], strict=True)), options)
+        files = TreeSource(members, parts, members.keys, np.empty(0), [])
+    hints = replace(tree.info.hints, digest=digest + (tree.info.hints.digest or members.file.digest()))
     used = [table.name.removeprefix(f"{members.file.name}/") for table in tables]
     beside = [path for path in (*tree.info.beside, *tree.info.left_out) if path not in used]
-    facts = replace(source.info, left_out=(), beside=beside, metadata=[*used, *tree.info.metadata])
-    source.info = replace(facts, hints=hints, split=options.split)
-    return source
+    info = replace(tree.info, left_out=(), beside=beside, metadata=[*used, *tree.info.metadata])
+    return Tabled(tree, arrays, digest, files, replace(info, hints=hints, split=options.split))
 
 
-def without_files(members: Members, tables: Sequence[Content], options: Options, tree: Source) -> Source:
-    """Return the samples of a tree that none of the held-out tables names."""
-    assert isinstance(tree, RecordsBase)
-    names = names_in(members, dict(enumerate(members.paths())))
-    held_out = [file for table in tables for file in Rows([table], names).all_files()]
-    is_held_out = np.isin([own for own in tree.rows_by_field().values() if own is not None], held_out).any(axis=0)
-    source = Selected(tree, np.flatnonzero(~is_held_out))
-    digest = source.digest() + (tree.info.hints.digest or members.file.digest())
-    source.info = replace(tree.info, hints=replace(tree.info.hints, digest=digest), split=options.split)
-    return source
+class NotHeldOut(Selected):
+    """The samples of a tree that none of the held-out tables names."""
+
+    def __init__(self, tree: Source, members: Members, tables: Sequence[Content], split: str | None) -> None:
+        assert isinstance(tree, RecordsBase)
+        names = names_in(members, dict(enumerate(members.paths())))
+        held_out = [file for table in tables for file in Rows([table], names).all_files()]
+        is_held_out = np.isin([own for own in tree.rows_by_field().values() if own is not None], held_out).any(axis=0)
+        super().__init__(tree, np.flatnonzero(~is_held_out))
+        digest = self.digest() + (tree.info.hints.digest or members.file.digest())
+        self.info = replace(tree.info, hints=replace(tree.info.hints, digest=digest), split=split)
 
 
 def _digest(tables: Sequence[Content], options: Options) -> str:
@@ -223,8 +223,15 @@ def _as_arrays(
 class Tabled(Selected):
     """The samples that a table names, in its order and with its columns. Its `label` replaces theirs."""
 
-    def __init__(self, inner: Source, arrays: Mapping[str, Array], digest: str, files: Source | None = None) -> None:
-        """`files` has the further files of each row."""
+    def __init__(
+        self,
+        inner: Source,
+        arrays: Mapping[str, Array],
+        digest: str,
+        files: Source | None = None,
+        info: SourceInfo | None = None,
+    ) -> None:
+        """`files` has the further files of each row, and `info` replaces that of `inner`."""
         super().__init__(inner, arrays["positions"])
         about = json.loads(arrays["about"].item())
         self._arrays = arrays
@@ -236,7 +243,8 @@ class Tabled(Selected):
             field = name + "_" * (name in inner.schema and name != "label")
             self._columns[field] = number
             self.schema[field] = Field(kind, dtype, optional=optional)
-        hints = replace(inner.info.hints, follows_table=True, find_version=self._version)
+        info = info or inner.info
+        hints = replace(info.hints, follows_table=True, find_version=self._version)
         if files is not None:  # turning a picture would part it from its mask
             if about["names_all_files"]:
                 del self.schema[next(iter(inner.schema))]
@@ -244,10 +252,10 @@ class Tabled(Selected):
             decoding = {**hints.decoding, **files.info.hints.decoding}
             decoding = {name: style._replace(exif=False) for name, style in decoding.items()}
             hints = replace(hints, decoding=decoding)
-        self.info = replace(inner.info, hints=hints, manifest=None)
         if "label" in self._columns:
             hints = replace(hints, numbers_classes=bool(about["classes"]))
-            self.info = replace(self.info, hints=hints, find_classes=lambda: about["classes"] or None)
+            info = replace(info, find_classes=lambda: about["classes"] or None)
+        self.info = replace(info, hints=hints, manifest=None)
 
     def parts(self) -> tuple[Any, ...]:
         return self.inner, self._arrays, self._digest, self._files

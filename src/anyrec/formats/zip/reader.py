@@ -20,7 +20,6 @@ from anyrec.keys import ByteKeys
 from anyrec.layouts.names import is_litter
 from anyrec.layouts.patterns import names_of
 from anyrec.schema import Array
-from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File
 from anyrec.storage.inflated import Slice
 
@@ -90,21 +89,14 @@ class Zip(Members):
     format = "zip"
 
     def __init__(self, file: File, lost: list[str] | None = None) -> None:
-        super().__init__(file)
+        super().__init__(file, lost)
         if file.name.lower().endswith((".npz", ".pt", ".pth", ".ckpt")):
             raise FormatError(f"{file.name} is numpy's or torch's own file, and no archive of samples")
-        self._lost = lost
-        if lost is None:
-            table = CacheEntry("members", [file]).arrays(self._list)
-        else:
-            table = self._list()
+        table = self.listed(self._list)
         self.keys = ByteKeys(table["blob"], table["bounds"])
         self.links = table["links"].tolist()
         self.empty_folders = table["empty"].tolist()
         self._entries = table["entries"]
-
-    def is_worth_caching(self) -> bool:
-        return self._lost is None and super().is_worth_caching()
 
     def _list(self) -> dict[str, Array]:
         with wrap_parse_errors(self.file.name), self.file.stream() as stream, zipfile.ZipFile(stream) as archive:
@@ -118,7 +110,7 @@ class Zip(Members):
             count = zipfile._EndRecData(stream)[zipfile._ECD_ENTRIES_TOTAL]  # type: ignore[attr-defined]
         # Without Zip64, writers let a large count wrap around, or stop at the largest.
         if count not in (len(infos), len(infos) & MAX_COUNT, min(len(infos), MAX_COUNT)):
-            self._report(f"it counts {count} members, but lists {len(infos)}")
+            self.report(f"damaged: it counts {count} members, but lists {len(infos)}")
         ends = dict(pairwise(starts))
         listed = list(zip(paths_of(infos, self.file.name), infos, strict=True))
         misnamed = set(self._misnamed(listed))
@@ -159,12 +151,6 @@ class Zip(Members):
         _, name_size, extra_size = _LOCAL_HEADER.unpack(self.file.read(start, _LOCAL_HEADER.size))
         return Slice(self.file, self.path(row), start + _LOCAL_HEADER.size + name_size + extra_size, size)
 
-    def _report(self, problem: str) -> None:
-        problem = f"{self.file.name} is damaged: {problem}"
-        if self._lost is None:
-            raise DataError(f"{problem}. Fetch it again, or save the rest with `anyrec repair`")
-        self._lost.append(problem)
-
     def _misnamed(self, listed: list[Listed]) -> Iterator[zipfile.ZipInfo]:
         """Yield the members whose own header has another name. One without a header fails when it is read."""
         if self.file.remote:
@@ -177,7 +163,7 @@ class Zip(Members):
             for (path, info), name, head in zip(part, names, heads, strict=True):
                 signature, name_size, _ = _LOCAL_HEADER.unpack_from(head)
                 if signature == SIGNATURE and (name_size != len(name) or not head.endswith(name)):
-                    self._report(f"it lists {path}, whose own header has another name")
+                    self.report(f"damaged: it lists {path}, whose own header has another name")
                     yield info
 
     def read(self, rows: Array) -> list[bytes]:
