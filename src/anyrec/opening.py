@@ -17,7 +17,7 @@ from anyrec.errors import FormatError, UsageError
 from anyrec.formats import shards
 from anyrec.formats.base import Format, WritableFormat
 from anyrec.formats.dialect import Container, Dialect, detect, named
-from anyrec.formats.finding import Found, in_split, with_numbered_partitions, with_paths
+from anyrec.formats.finding import DataFiles, in_split, with_numbered_partitions, with_paths
 from anyrec.formats.narrowing import narrowed
 from anyrec.formats.objects import hub_objects
 from anyrec.formats.record_sources import Raw
@@ -287,7 +287,7 @@ def files_of(location: Location, options: Options) -> list[File]:
 
 
 def _open_chosen(
-    found: Sequence[Found], is_named: bool, options: Options, dialect: str | Dialect | None
+    found: Sequence[DataFiles], is_named: bool, options: Options, dialect: str | Dialect | None
 ) -> tuple[list[WithOptions], Options]:
     """Open the files. A split that their names have settled is passed on only if they hold several after all."""
     if is_named:
@@ -299,7 +299,7 @@ def _open_chosen(
     return _open_parts(found, options, dialect), options
 
 
-def _offer_whole_files(error: ChoiceError, found: Sequence[Found], options: Options) -> None:
+def _offer_whole_files(error: ChoiceError, found: Sequence[DataFiles], options: Options) -> None:
     """Each of several files of arrays may be one sample."""
     files = shards.without_empty([file for own in found for file in own.files])
     if len(files) < 2 or options.sample_axis is not None:
@@ -313,7 +313,7 @@ def _offer_whole_files(error: ChoiceError, found: Sequence[Found], options: Opti
 
 
 def _shared_classes(
-    parts: Sequence[WithOptions], found: Sequence[Found], options: Options, dialect: str | Dialect | None
+    parts: Sequence[WithOptions], found: Sequence[DataFiles], options: Options, dialect: str | Dialect | None
 ) -> tuple[str, ...]:
     """Return the classes by which all files, and the training split beside them, number alike, if they do not yet."""
     if options.classes or not all(part.info.hints.numbers_classes for part in parts):
@@ -328,7 +328,7 @@ def _shared_classes(
     return tuple(classes)
 
 
-def _open_parts(found: Sequence[Found], options: Options, dialect: str | Dialect | None) -> list[WithOptions]:
+def _open_parts(found: Sequence[DataFiles], options: Options, dialect: str | Dialect | None) -> list[WithOptions]:
     index = None
     if options.index:
         index = one_file(options.index, options.storage_options)

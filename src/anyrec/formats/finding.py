@@ -43,7 +43,7 @@ _WHOLE_NUMBER = re.compile(r"-?\d{1,18}")
 _FRACTION = re.compile(r"-?\d{1,15}(\.\d+)?")
 
 
-class Found(NamedTuple):
+class DataFiles(NamedTuple):
     """The data files at a location."""
 
     files: list[File]  # in natural order
@@ -67,14 +67,14 @@ class Finder:
         self._holds_data = holds_data
         self._lister, self._location = lister_for(location, options.storage_options, is_litter, self._may_be_data)
 
-    def found(self) -> Found:
+    def found(self) -> DataFiles:
         """Return the data files that the file, folder or glob stands for."""
         names = [self._location] if os.path.exists(self._location) else expanded(self._location)
         if names == [self._location]:
             return self._find(self._location)
         return _together(list(map(self._find, names)))
 
-    def _find(self, location: str) -> Found:
+    def _find(self, location: str) -> DataFiles:
         if not self._lister.is_glob(location):
             return self._at(location)
         matches = [match for match in self._lister.matches(location) if not self._naming.is_sidecar(match)]
@@ -92,17 +92,17 @@ class Finder:
             found = found._replace(doubt=AmbiguousError(f"{url_name(location)}: {gap}", [{"source": matches}]))
         return found._replace(files=self._lister.distinct(found.files), pattern=url_name(location))
 
-    def _at(self, location: str) -> Found:
+    def _at(self, location: str) -> DataFiles:
         file = self._lister.file_at(location, self._naming.folder_data)
         if file is None:
             return self._in_folder(self._lister.folder(location))
         if self._holds_data and self._lister.lists_around(file, location):
             self._refuse_further_datasets(self._lister.folder(location), file)
-        return Found([file])
+        return DataFiles([file])
 
-    def _in_folder(self, folder: str) -> Found:
+    def _in_folder(self, folder: str) -> DataFiles:
         if is_plain_tree(folder):
-            return Found([self._lister.tree(folder)])
+            return DataFiles([self._lister.tree(folder)])
         names = self._lister.names_in(folder)
         files.refuse_stores(url_name(folder), names)
         shelf = Shelf(url_name(folder), [name for name in names if name and not is_litter(name)])
@@ -116,12 +116,12 @@ class Finder:
             return self._chosen(folder, shelf, data)
         if not all(name.lower().endswith(".zip") for name in named):  # other options may choose those
             mark_as_mixed(folder)
-        return Found([self._lister.tree(folder)])
+        return DataFiles([self._lister.tree(folder)])
 
-    def _chosen(self, folder: str, shelf: Shelf, data: list[str]) -> Found:
+    def _chosen(self, folder: str, shelf: Shelf, data: list[str]) -> DataFiles:
         split = self._options.split
         configs = files.configs_in(self._card(folder, shelf), data)
-        splits: files.Splits = files.by_split(shelf.folder, data)
+        splits: files.FilesBySplit = files.by_split(shelf.folder, data)
         if configs:
             splits = files.only_config(shelf, configs, split)
             data = natural_order(list({name for own in splits.values() for name in own}))
@@ -130,7 +130,7 @@ class Finder:
         by_name = {self._lister.file(folder, name): name for name in chosen}
         distinct = self._lister.distinct(by_name)
         kept = [by_name[file] for file in distinct]
-        found = Found(distinct, shelf.folder, is_split=is_split, beside=self._beside(shelf, data))
+        found = DataFiles(distinct, shelf.folder, is_split=is_split, beside=self._beside(shelf, data))
         found = found._replace(offers=files.as_tree(shelf, data))
         if is_split and chosen != splits.get("train"):
             found = found._replace(training=[self._lister.location(folder, name) for name in splits.get("train", ())])
@@ -208,8 +208,8 @@ def _is_unasked_litter(match: str, pattern: str) -> bool:
     return any(is_litter(part) and not part.startswith(".") for part in set(match.split("/")) - set(pattern.split("/")))
 
 
-def _together(parts: Sequence[Found]) -> Found:
-    return Found(
+def _together(parts: Sequence[DataFiles]) -> DataFiles:
+    return DataFiles(
         [file for part in parts for file in part.files],
         doubt=next((part.doubt for part in parts if part.doubt), None),
         is_split=any(part.is_split for part in parts),
@@ -218,7 +218,7 @@ def _together(parts: Sequence[Found]) -> Found:
     )
 
 
-def in_split(found: Sequence[Found], split: str | None, naming: Naming) -> tuple[list[Found], bool]:
+def in_split(found: Sequence[DataFiles], split: str | None, naming: Naming) -> tuple[list[DataFiles], bool]:
     """Keep the files that `split=` means among those of globs and lists. Also tell whether their names say so."""
     undecided = [file for own in found if not own.is_split for file in own.files]
     if split in (None, ALL_SPLITS) or not undecided:

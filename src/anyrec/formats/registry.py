@@ -8,7 +8,7 @@ from typing import Any
 from anyrec.errors import DataError, FormatError, NotFoundError, UsageError, wrap_os_errors
 from anyrec.formats.base import START_BYTES, Format, WritableFormat
 from anyrec.formats.dialect import Container, Dialect, is_name_free, load_plugins
-from anyrec.formats.finding import Finder, Found
+from anyrec.formats.finding import DataFiles, Finder
 from anyrec.formats.record_sources import Raw
 from anyrec.metadata import NATIVE_DIALECT, SIDECAR_SUFFIX, Manifest, Metadata
 from anyrec.redaction import url_name
@@ -72,13 +72,13 @@ def naming() -> Naming:
     return Naming.of_all([own, *(file_format.naming for file_format in formats().values())])
 
 
-def find_files(location: Location, options: Options) -> Found:
+def find_files(location: Location, options: Options) -> DataFiles:
     """Find the data files that the options choose at a location. A folder must hold no data that is passed over."""
     with wrap_os_errors(location):
         return Finder(location, naming(), options, _has_signature).found()
 
 
-def data_files(location: Location, storage_options: StorageOptions = None) -> Found:
+def data_files(location: Location, storage_options: StorageOptions = None) -> DataFiles:
     """Find the data files at a location by their names alone."""
     return Finder(location, naming(), Options(storage_options=storage_options), None).found()
 

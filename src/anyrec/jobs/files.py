@@ -17,7 +17,7 @@ from anyrec.codecs.image_files import header
 from anyrec.codecs.images import file_of
 from anyrec.errors import DataError, NotFoundError, UsageError
 from anyrec.formats.listing import extracted
-from anyrec.formats.listing.lists import PackSpec, Row
+from anyrec.formats.listing.lists import ListRow, PackSpec
 from anyrec.formats.listing.rows import RowSource, read_each, read_file, version_of
 from anyrec.formats.members import Members
 from anyrec.formats.narrowing import narrowed
@@ -312,7 +312,7 @@ class _Files(View):
         folder, stem = os.path.split(os.path.splitext(path)[0])
         return self._files_by_stem(f"{self._companions[name]}/{folder}").get(stem, [])
 
-    def listed_row(self, position: int) -> Row:
+    def listed_row(self, position: int) -> ListRow:
         assert self.listed
         if isinstance(self.inner, Selected):
             position = self.inner.indices[position]

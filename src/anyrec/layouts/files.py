@@ -37,7 +37,7 @@ _COUNTED = re.compile(r"-\d{5}-of-\d{5}")
 FEW_IMAGES = 8  # beside archives, these illustrate them
 MAX_OFFERED = 3  # so that the advice has room for the call that joins them
 
-Splits = Mapping[str, list[str]]  # the files of each
+FilesBySplit = Mapping[str, list[str]]  # the files of each
 
 _STORES = {
     "a Delta table, whose log says which files count; export it with deltalake": r"(^|/)_delta_log/",
@@ -256,7 +256,7 @@ def _default_split(folder: str, shared: Sequence[str], named: set[str]) -> str:
     return "train"
 
 
-def chosen_split(splits: Splits, split: str | None) -> list[str]:
+def chosen_split(splits: FilesBySplit, split: str | None) -> list[str]:
     """Return the files that `split=` means. A path that speaks of two splits is meant only by both words."""
     if split is None:
         return []
@@ -266,7 +266,7 @@ def chosen_split(splits: Splits, split: str | None) -> list[str]:
     return [name for own in meant for name in splits[own]]
 
 
-def one_of(where: str, splits: Splits, split: str | None, names: Sequence[str]) -> list[str]:
+def one_of(where: str, splits: FilesBySplit, split: str | None, names: Sequence[str]) -> list[str]:
     """Return the files of the chosen split: by the name of the split, or of a folder or file among `names`."""
     if split == ALL_SPLITS:
         return list(names)
@@ -278,9 +278,9 @@ def one_of(where: str, splits: Splits, split: str | None, names: Sequence[str]) 
     return chosen or list(names)
 
 
-def configs_in(card: object, data: Sequence[str]) -> dict[str, Splits]:
+def configs_in(card: object, data: Sequence[str]) -> dict[str, FilesBySplit]:
     """Return the files of each split of each config, as the header of a README on the Hub declares them."""
-    configs: dict[str, Splits] = {}
+    configs: dict[str, FilesBySplit] = {}
     for config in _entries(card, "configs"):
         splits: dict[str, list[str]] = {}
         for entry in _entries(config, "data_files"):
@@ -303,7 +303,7 @@ def _entries(parent: object, key: str) -> list[Any]:
     return [parent[key]]
 
 
-def only_config(shelf: Shelf, configs: Mapping[str, Splits], split: str | None) -> Splits:
+def only_config(shelf: Shelf, configs: Mapping[str, FilesBySplit], split: str | None) -> FilesBySplit:
     """Return the splits of the one config. Several are alternatives."""
     if len(configs) == 1:
         return next(iter(configs.values()))
@@ -312,7 +312,7 @@ def only_config(shelf: Shelf, configs: Mapping[str, Splits], split: str | None) 
     raise AmbiguousError(problem, [shelf.source(own) for own in wanted[: 2 * MAX_OFFERED] if own])
 
 
-def doubt_about(splits: Splits, chosen: Sequence[str]) -> str:
+def doubt_about(splits: FilesBySplit, chosen: Sequence[str]) -> str:
     """Say why the chosen files of some split are not plainly shards of one thing."""
     kept = set(chosen)
     doubts = (against_shards([name for name in own if name in kept]) for own in splits.values())

@@ -71,7 +71,7 @@ def mixed_splits(names: Collection[str]) -> list[str]:
     return []
 
 
-class Place(NamedTuple):
+class SplitPlace(NamedTuple):
     """Where a path names its split."""
 
     name: str
@@ -79,7 +79,7 @@ class Place(NamedTuple):
     is_folder: bool
 
 
-def places_of(paths: Sequence[str], split: str | None) -> list[Place | None] | None:
+def places_of(paths: Sequence[str], split: str | None) -> list[SplitPlace | None] | None:
     """Return where each path names its split, or None if they are not known to hold any.
 
     Without `split`, only several splits count. With it, a lone one does, and so does any folder of just that name.
@@ -97,9 +97,9 @@ def places_of(paths: Sequence[str], split: str | None) -> list[Place | None] | N
     return places
 
 
-def _split_folders(children: Mapping[str, set[str]], split: str | None) -> dict[str, Place]:
+def _split_folders(children: Mapping[str, set[str]], split: str | None) -> dict[str, SplitPlace]:
     """Return the outermost split that each folder is, or lies in."""
-    places: dict[str, Place] = {}
+    places: dict[str, SplitPlace] = {}
     for parent, names in children.items():
         above = places.get(parent[:-1])
         if above:
@@ -108,7 +108,7 @@ def _split_folders(children: Mapping[str, set[str]], split: str | None) -> dict[
         own = mixed_splits(names)
         if split is not None and not any(is_meant(split, name) for name in own):
             own += [name for name in names if is_meant(split, name) and (name == split or _may_be_lone(name, names))]
-        places |= {parent + name: Place(name, len(parent), is_folder=True) for name in own}
+        places |= {parent + name: SplitPlace(name, len(parent), is_folder=True) for name in own}
     return places
 
 
@@ -116,11 +116,11 @@ def _may_be_lone(name: str, siblings: Collection[str]) -> bool:
     return len(siblings) == 1 or is_only_a_split(name)
 
 
-def _place_in_name(path: str) -> Place | None:
+def _place_in_name(path: str) -> SplitPlace | None:
     start = path.rfind("/") + 1
     word = _FIRST_WORD.match(path, start)
     if word and word[0].lower() in _SPELLINGS:
-        return Place(word[0], start, is_folder=False)
+        return SplitPlace(word[0], start, is_folder=False)
     return None
 
 
@@ -145,7 +145,7 @@ def one_split(paths: Sequence[str], split: str | None, where: str) -> dict[int, 
     return {row: _without_folder(paths[row], place) for row, place in chosen.items()}
 
 
-def _without_folder(path: str, place: Place) -> str:
+def _without_folder(path: str, place: SplitPlace) -> str:
     if not place.is_folder:
         return path
     return path[: place.start] + path[place.start + len(place.name) + 1 :]

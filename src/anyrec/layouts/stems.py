@@ -9,7 +9,7 @@ from typing import NamedTuple
 from anyrec.layouts.names import DOCUMENT_SUFFIXES, SOUND_SUFFIXES, VIDEO_SUFFIXES, is_image
 
 Paths = Mapping[int, str]  # by row
-Sample = dict[str, int]  # a row for each field
+FieldRows = dict[str, int]  # a row for each field
 
 MAX_NAMED = 100  # of the files that are no samples
 FEW_IN_A_FOLDER = 12  # more are named by their folder
@@ -31,11 +31,11 @@ class Mains(NamedTuple):
     paths: dict[int, str]
 
 
-class Groups(NamedTuple):
+class ByStem(NamedTuple):
     """Samples of files, in the order of their first rows."""
 
     stems: list[str]
-    samples: list[Sample]
+    samples: list[FieldRows]
     doubt: str = ""
     has_twins: bool = False  # whether a sample has two pictures that differ only in their suffixes
 
@@ -102,20 +102,20 @@ def _first_stem(path: str) -> str:
     return path[:dot]
 
 
-def grouped(paths: Paths, mains: Mains, *, cuts_at_last_dot: bool = False) -> Groups:
+def grouped(paths: Paths, mains: Mains, *, cuts_at_last_dot: bool = False) -> ByStem:
     """Return the samples that these files make. A file that shares its stem with no main file is in none."""
     stems = {row: stem_of(path) for row, path in paths.items()}
     doubt = ""
     if not cuts_at_last_dot:
         stems, doubt = _by_first_dot(paths, stems, mains)
     if len(mains.paths) == len(paths) == len(set(stems.values())) and mains.kind == "image":  # a plain ImageFolder
-        return Groups(list(stems.values()), [{"image": row} for row in paths], doubt)
+        return ByStem(list(stems.values()), [{"image": row} for row in paths], doubt)
     files: dict[str, list[tuple[str, int]]] = defaultdict(list)
     for row, path in paths.items():
         files[stems[row]].append((path[len(stems[row]) + 1 :].lower(), row))
     kept = _with_orphans(files, {stems[row] for row in mains.paths})
     if mains.kind is None:
-        return Groups(list(kept), list(map(dict, kept.values())), doubt)
+        return ByStem(list(kept), list(map(dict, kept.values())), doubt)
     return _with_media_named(kept, mains, doubt, may_pair=not cuts_at_last_dot)
 
 
@@ -167,7 +167,7 @@ def _with_orphans(files: Mapping[str, list[tuple[str, int]]], stems: set[str]) -
 
 def _with_media_named(
     files: Mapping[str, list[tuple[str, int]]], mains: Mains, doubt: str, *, may_pair: bool
-) -> Groups:
+) -> ByStem:
     """Give each sample's picture or recording one name, whatever its format."""
     plain = {stem: [(s, row) for s, row in own if row in mains.paths and "." not in s] for stem, own in files.items()}
     twins = [own for own in plain.values() if len(own) > 1]
@@ -176,7 +176,7 @@ def _with_media_named(
         renamed = dict.fromkeys(suffixes.intersection(_JPEG), "image")
         samples = [{renamed.get(suffix, suffix): row for suffix, row in own} for own in files.values()]
         if sum(map(len, samples)) == sum(map(len, files.values())):
-            return Groups(list(files), samples, doubt, has_twins=True)
+            return ByStem(list(files), samples, doubt, has_twins=True)
     if may_pair and 2 * len(twins) > len(files):
         doubt = doubt or f"{' and '.join(mains.paths[row] for _, row in twins[0])} may be one sample, or two"
     name = str(mains.kind)
@@ -189,4 +189,4 @@ def _with_media_named(
         for sample in [{name: row} | others for _, row in plain[stem]] or [others]:
             stems.append(stem)
             samples.append(sample)
-    return Groups(stems, samples, doubt)
+    return ByStem(stems, samples, doubt)

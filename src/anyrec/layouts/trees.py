@@ -12,14 +12,14 @@ from anyrec.layouts.decide import AmbiguousError, Choice, Ground, Mixing, Readin
 from anyrec.layouts.names import ALL_SPLITS, TABLE_SUFFIXES, is_field_name, is_input_name, is_note, sounds_like_a_batch
 from anyrec.layouts.patterns import MAX_FIELDS, Pattern, apply_pattern, as_literal, key_order, names_of
 from anyrec.layouts.splits import class_order, label_in, one_split, subfolders
-from anyrec.layouts.stems import Groups, Mains, Paths, Sample, grouped, mains_of, stem_of, top_folder
+from anyrec.layouts.stems import ByStem, FieldRows, Mains, Paths, grouped, mains_of, stem_of, top_folder
 
 IN_EMPTY_FOLDER = " "  # the name that stands for an empty folder's files
 _ONE_FOLDER = re.compile(r"([^{}*]*/)?\{key\}")
 
 
 @dataclass(frozen=True)
-class Request:
+class TreeRequest:
     """What the caller and the container say about a tree."""
 
     where: str
@@ -34,11 +34,11 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TreeLayout:
     """A tree's samples."""
 
     keys: list[str]
-    samples: list[Sample]
+    samples: list[FieldRows]
     by: str  # "stem", "folder" or "pattern": what names the fields
     labels: list[str] = field(default_factory=list)  # each sample's class, if they have any
     classes: list[str] = field(default_factory=list)  # sorted, and with the empty folders
@@ -55,7 +55,7 @@ class Layout:
         return sorted(names, key=lambda name: (name not in ("image", ""), not is_input_name(name), name))
 
 
-def read_tree(names: Sequence[str], empty_folders: Sequence[str], request: Request) -> Layout:
+def read_tree(names: Sequence[str], empty_folders: Sequence[str], request: TreeRequest) -> TreeLayout:
     """Return the samples among these paths, or raise a ChoiceError. Of two equal paths, the later counts."""
     everything = [*names, *(f"{folder}/{IN_EMPTY_FOLDER}" for folder in empty_folders)]
     paths = dict(enumerate(everything))
@@ -81,7 +81,7 @@ def read_tree(names: Sequence[str], empty_folders: Sequence[str], request: Reque
     return replace(layout, split=request.split if chosen is not None else None)
 
 
-def _in_split(paths: Paths, request: Request) -> dict[int, str] | None:
+def _in_split(paths: Paths, request: TreeRequest) -> dict[int, str] | None:
     rows = list(paths)
     chosen = one_split(list(paths.values()), request.split, request.where)
     return chosen and {rows[at]: path for at, path in chosen.items()}
@@ -100,7 +100,7 @@ def _files_among(paths: Paths, count: int) -> dict[int, str]:
 class _Tree:
     """Makes the readings of files that no pattern sorts."""
 
-    def __init__(self, paths: Paths, count: int, request: Request, everything: Sequence[str]) -> None:
+    def __init__(self, paths: Paths, count: int, request: TreeRequest, everything: Sequence[str]) -> None:
         self._request = request
         self._files = _files_among(paths, count)
         if not self._files:
@@ -111,7 +111,7 @@ class _Tree:
         self._mains = mains_of(self._files)
         self._top = top_folder(self._mains.paths.values())
 
-    def decided(self) -> Layout:
+    def decided(self) -> TreeLayout:
         """Return the reading that has a ground."""
         request = self._request
         is_forced = request.pattern == "{key}"
@@ -133,7 +133,7 @@ class _Tree:
     def _below_top(self) -> list[str]:
         return [path[len(self._top) :] for path in self._mains.paths.values()]
 
-    def _by_stem(self, is_forced: bool) -> Reading[Layout]:
+    def _by_stem(self, is_forced: bool) -> Reading[TreeLayout]:
         """The reading of ImageFolder and WebDataset: files that share a stem are a sample, and folders are classes."""
         groups = grouped(self._files, self._mains)
         below = self._below_top()
@@ -172,7 +172,7 @@ class _Tree:
         others = subfolders(self._files.values())[self._top] - classes
         return doubts.against_classes(below, others)
 
-    def _against_leaving_out(self, groups: Groups) -> str:
+    def _against_leaving_out(self, groups: ByStem) -> str:
         used = {row for sample in groups.samples for row in sample.values()}
         rest = Counter(path[len(stem_of(path)) :] for row, path in self._files.items() if row not in used)
         for suffix, count in rest.most_common(1):
@@ -180,7 +180,7 @@ class _Tree:
                 return f"{count} files that end in {suffix!r} would be left out for {len(groups.samples)} others"
         return ""
 
-    def _against_samples(self, groups: Groups) -> str:
+    def _against_samples(self, groups: ByStem) -> str:
         """Files of no known kind may hold many samples each."""
         if self._mains.kind or any(len(sample) > 1 for sample in groups.samples[:1]):
             return ""
@@ -195,7 +195,7 @@ class _Tree:
             return "its files are of several kinds, and do not pair up"
         return ""
 
-    def _stem_layout(self, groups: Groups, is_labelled: bool) -> Layout:
+    def _stem_layout(self, groups: ByStem, is_labelled: bool) -> TreeLayout:
         stems, samples = self._with_repeats(groups)
         top = self._top
         parent = _parent(top)
@@ -210,14 +210,14 @@ class _Tree:
             keys = [mains[at][len(top) :] for at in order]
         else:
             keys = [stem[len(top) * (not self._request.keeps_top) :] for stem in stems]
-        layout = Layout(keys, samples, "stem")
+        layout = TreeLayout(keys, samples, "stem")
         if is_labelled:
             return self._labelled(layout, [stem[len(top) :] for stem in stems], top)
         if is_flat and not (self._request.pattern or "").startswith(top):
             return replace(layout, label_pattern=_label_pattern(parent), lone_folder=top[len(parent) : -1])
         return layout
 
-    def _has_paths_for_keys(self, stems: Sequence[str], samples: Sequence[Sample], is_flat: bool) -> bool:
+    def _has_paths_for_keys(self, stems: Sequence[str], samples: Sequence[FieldRows], is_flat: bool) -> bool:
         """Tell whether samples go by their sorted paths, as in ImageFolder. Saved states depend on each condition."""
         if self._mains.kind != "image" or self._replaced.keys() & {row for own in samples for row in own.values()}:
             return False
@@ -227,7 +227,7 @@ class _Tree:
         has_dots = any("." in stem.rpartition("/")[2] for stem in stems)
         return not has_companions and (has_dots or not is_flat)
 
-    def _with_repeats(self, groups: Groups) -> tuple[list[str], list[Sample]]:
+    def _with_repeats(self, groups: ByStem) -> tuple[list[str], list[FieldRows]]:
         """Add the earlier samples of a key that comes again with all its files, as WebDataset groups neighbours."""
         found = list(zip(groups.stems, groups.samples, strict=True))
         earlier = defaultdict(list)
@@ -243,12 +243,12 @@ class _Tree:
             found.sort(key=lambda pair: min(pair[1].values()))
         return [stem for stem, _ in found], [sample for _, sample in found]
 
-    def _labelled(self, layout: Layout, paths: Sequence[str], top: str) -> Layout:
+    def _labelled(self, layout: TreeLayout, paths: Sequence[str], top: str) -> TreeLayout:
         labels = [path.partition("/")[0] for path in paths]
         classes = sorted(subfolders([*self._empty, *self._omitted.values()]).get(top, set()).union(labels))
         return replace(layout, labels=labels, classes=classes, label_pattern=_label_pattern(top))
 
-    def _by_folder(self) -> list[Reading[Layout]]:
+    def _by_folder(self) -> list[Reading[TreeLayout]]:
         """The reading in which folders are fields, as `images` and `labels` are."""
         mains = self._mains.paths
         has_field_names = any(map(is_field_name, subfolders(mains.values()).get(self._top, ())))
@@ -261,7 +261,7 @@ class _Tree:
         outer = {row: folder.partition("/")[0] for row, folder in folders.items()}
         return self._with_fields(outer) or self._with_fields(folders)
 
-    def _with_fields(self, folders: Paths) -> list[Reading[Layout]]:
+    def _with_fields(self, folders: Paths) -> list[Reading[TreeLayout]]:
         """Return the reading in which each file belongs to the field of this folder, if it has a ground."""
         mains = self._mains.paths
         by_folder: dict[str, dict[int, str]] = defaultdict(dict)
@@ -280,9 +280,9 @@ class _Tree:
         ground = Ground.PROVED if is_proved else Ground.NAMED
         return [Reading({}, ground, lambda: self._folder_layout(samples, inner, is_proved))]
 
-    def _folder_layout(self, samples: dict[str, Sample], inner: str, may_have_classes: bool) -> Layout:
+    def _folder_layout(self, samples: dict[str, FieldRows], inner: str, may_have_classes: bool) -> TreeLayout:
         keys = key_order(list(samples))
-        layout = Layout(keys, [samples[key] for key in keys], "folder")
+        layout = TreeLayout(keys, [samples[key] for key in keys], "folder")
         if may_have_classes and any("/" in key for key in keys) and not doubts.against_classes(keys, ()):
             return self._labelled(layout, keys, inner)
         return layout
@@ -323,9 +323,9 @@ def _label_pattern(top: str) -> str:
     return as_literal(top) + "{label}/{key}"
 
 
-def _paired(by_folder: dict[str, dict[int, str]], mains: Mains) -> dict[str, Sample] | None:
+def _paired(by_folder: dict[str, dict[int, str]], mains: Mains) -> dict[str, FieldRows] | None:
     """Return the samples of the first folder with their files in the others, if that accounts for all main files."""
-    samples: dict[str, Sample] = {}
+    samples: dict[str, FieldRows] = {}
     has_partners = False
     for number, (folder, own) in enumerate(by_folder.items()):
         top = top_folder(own.values())
@@ -346,12 +346,12 @@ def _paired(by_folder: dict[str, dict[int, str]], mains: Mains) -> dict[str, Sam
     return samples if has_partners else None
 
 
-def _by_pattern(spellings: Sequence[Paths], pattern: Pattern, request: Request) -> Layout:
+def _by_pattern(spellings: Sequence[Paths], pattern: Pattern, request: TreeRequest) -> TreeLayout:
     """Sort the files as the caller says. With `split`, the pattern may leave the split's folder out."""
     matching = ({row: path for row, path in paths.items() if pattern.match(as_bytes(path))} for paths in spellings)
     paths = next(filter(None, matching), spellings[-1])
     mains = mains_of(paths)
-    companions: dict[int, Sample] = {}
+    companions: dict[int, FieldRows] = {}
     if not pattern.has_field and (mains.kind or pattern.has_label):
         groups = grouped(paths, mains, cuts_at_last_dot=True)
         companions = {row: sample for sample in groups.samples for row in sample.values() if row in mains.paths}
@@ -363,9 +363,9 @@ def _by_pattern(spellings: Sequence[Paths], pattern: Pattern, request: Request) 
     keys = [key.decode(errors="surrogateescape") for key in template.keys.stored()]
     if not pattern.has_field:
         keys = [paths[sample[""]] for sample in samples]
-    layout = Layout(keys, samples, "pattern")
+    layout = TreeLayout(keys, samples, "pattern")
     if companions:
-        layout = Layout(keys, [companions[sample[""]] for sample in samples], "stem")
+        layout = TreeLayout(keys, [companions[sample[""]] for sample in samples], "stem")
     if not pattern.has_label:
         return layout
     labels = [str(label_in(pattern, paths[next(iter(sample.values()))])) for sample in samples]

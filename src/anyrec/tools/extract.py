@@ -21,7 +21,7 @@ from anyrec.formats.listing.extracted import (
     SCHEMA,
     SUFFIX_OF,
     TABLE,
-    Entry,
+    Meaning,
     Schema,
     escaped,
     is_formula,
@@ -194,7 +194,7 @@ def _safe(part: str) -> str:
 
 def _schema_of(source: Source, files: list[str], others: list[str]) -> Schema:
     """Name a column for each field. `pack` ignores the case of headers, and `key` and `path` mean more to it."""
-    columns: dict[str, Entry] = {}
+    columns: dict[str, Meaning] = {}
     for name in [*files, *others]:
         column = escaped(name).strip()
         while column.lower() in ("", "key", "path", *map(str.lower, columns)):
@@ -202,7 +202,7 @@ def _schema_of(source: Source, files: list[str], others: list[str]) -> Schema:
         if [name] == files[:1]:
             column = "path"
         field = source.schema[name]
-        columns[column] = Entry(name, field.kind)
+        columns[column] = Meaning(name, field.kind)
         if field.role != role_by_name(name, Field(field.kind)):
             columns[column].role = spelled(field.role)
         if name != "label":  # whose names are the dataset's

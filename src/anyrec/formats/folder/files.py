@@ -25,7 +25,7 @@ from anyrec.threads import Pool
 SIZED_FILES = 16
 
 
-class Folder(Members):
+class LooseFiles(Members):
     """All files below a folder, by their sorted paths."""
 
     format = "folder"

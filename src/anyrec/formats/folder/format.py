@@ -23,10 +23,10 @@ class FolderFormat(TreeFormat[Container]):
         return isinstance(file, ImageFolder)
 
     def open(self, file: File) -> Container:
-        from anyrec.formats.folder.files import Folder
+        from anyrec.formats.folder.files import LooseFiles
 
         assert isinstance(file, ImageFolder)
-        return Folder(file)
+        return LooseFiles(file)
 
 
 class ListFormat(Format[Container]):

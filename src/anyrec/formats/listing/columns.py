@@ -46,7 +46,7 @@ class Form(enum.Enum):
     GROUPED = enum.auto()  # 1.200.000, 1,234.5 or 1 234,5
 
 
-class Column:
+class CellColumn:
     """Notes each cell of a column, and then parses them. `decimal` is the decimal mark, if the user named one."""
 
     def __init__(self, name: str, delimiter: str, decimal: str | None) -> None:
@@ -162,7 +162,7 @@ class Column:
 
 def values_of(name: str, cells: list[str], lines: Sequence[int], delimiter: str, where: str) -> list[Any]:
     """Return a whole column's values, with None for empty cells. Where numbers are in doubt, they stay text."""
-    column = Column(name, delimiter, None)
+    column = CellColumn(name, delimiter, None)
     distinct = dict(zip(cells, lines, strict=True))
     for cell, line in distinct.items():
         column.note(cell, line)

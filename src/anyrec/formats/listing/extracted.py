@@ -16,7 +16,7 @@ import numpy as np
 from anyrec.codecs import field_values
 from anyrec.codecs.image_files import file_type
 from anyrec.errors import DataError, wrap_parse_errors
-from anyrec.formats.listing.lists import Content, Parser, Row, Spelling, Table
+from anyrec.formats.listing.lists import ListData, ListRow, Parser, Spelling, Table
 from anyrec.schema import Key, Kind, Picture
 
 TABLE = "samples.csv"
@@ -26,7 +26,7 @@ _TABLE_START = "\ufeffkey,path".encode()
 
 
 @dataclass
-class Entry:
+class Meaning:
     """What one column holds."""
 
     field: str
@@ -47,7 +47,7 @@ class Entry:
 class Schema:
     """What a table of texts cannot say."""
 
-    columns: dict[str, Entry]
+    columns: dict[str, Meaning]
     classes: list[str] | None = None
     keys: str | None = "str"  # the name of their type, or None where samples have only numbers
 
@@ -63,12 +63,12 @@ class Schema:
             return None
         with wrap_parse_errors(str(path)):
             found = json.loads(path.read_bytes())
-            columns = {name.lower(): Entry(**entry) for name, entry in found["columns"].items()}
+            columns = {name.lower(): Meaning(**entry) for name, entry in found["columns"].items()}
             return cls(columns, found["classes"], found["keys"])
 
 
 # The schema that goes without saying, and is not written.
-PICTURES_ONLY = Schema({"path": Entry("image", "picture")})
+PICTURES_ONLY = Schema({"path": Meaning("image", "picture")})
 
 
 def is_formula(text: str) -> bool:
@@ -104,7 +104,7 @@ def schema_for(path: Path, root: Path, spelling: Spelling) -> Schema | None:
     return None
 
 
-def wrote(content: Content) -> bool:
+def wrote(content: ListData) -> bool:
     """Tell whether a table is that of `extract`."""
     return content.name.endswith(TABLE) and content.data.startswith(_TABLE_START)
 
@@ -129,7 +129,7 @@ class ExtractedTable(Table):
                 parsers[name] = unescaped
         return parsers
 
-    def _row(self, line: int, cells: dict[str, str]) -> Row:
+    def _row(self, line: int, cells: dict[str, str]) -> ListRow:
         row = super()._row(line, cells)
         row = row._replace(path=_path(cells["path"]))
         if "key" not in cells:
@@ -166,7 +166,7 @@ def _path(cell: str) -> str:
     return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda match: chr(int(match[1], 16)), cell)
 
 
-def _number(entry: Entry, cell: str) -> Any:
+def _number(entry: Meaning, cell: str) -> Any:
     dtype: np.dtype[Any] = np.dtype(entry.dtype)
     text = cell.strip().lower()
     try:

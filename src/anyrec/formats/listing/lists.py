@@ -16,7 +16,7 @@ import numpy as np
 
 from anyrec.codecs.irheader import EXACT_UP_TO
 from anyrec.errors import DataError, with_location
-from anyrec.formats.listing.columns import Column
+from anyrec.formats.listing.columns import CellColumn
 from anyrec.roles import Role
 from anyrec.schema import Key, Options
 
@@ -31,7 +31,7 @@ _DOUBLED_QUOTE = re.compile(r'"[^"]*(""[^"]*)+"')
 FILE_NAME = re.compile(r".+\.[A-Za-z]\w{1,4}")
 
 
-class Row(NamedTuple):
+class ListRow(NamedTuple):
     """One file of a list or a folder tree, and what is said about it."""
 
     path: str
@@ -55,7 +55,7 @@ class Spelling:
 
 
 @dataclass(frozen=True)
-class Content:
+class ListData:
     """A list that was read from an archive, a server or a disk."""
 
     name: str
@@ -67,7 +67,7 @@ class Content:
 
 
 @contextmanager
-def text_of(path: Path | Content) -> Iterator[TextIO]:
+def text_of(path: Path | ListData) -> Iterator[TextIO]:
     """Open a list as text."""
     binary = path.open("rb") if isinstance(path, Path) else io.BytesIO(path.data)
     try:
@@ -87,13 +87,13 @@ def relative(path: str) -> str:
 class Lst:
     """im2rec's list, whose lines are `index TAB label [TAB label ...] TAB path`."""
 
-    def __init__(self, path: Path | Content) -> None:
+    def __init__(self, path: Path | ListData) -> None:
         self._path = path
         self._has_vectors = False
         self._has_fractions = False
         self._has_large_labels = False
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[ListRow]:
         """Yield the rows, and note what their cells look like."""
         with text_of(self._path) as stream:
             for line, text in enumerate(stream, 1):
@@ -101,7 +101,7 @@ class Lst:
                 if any(cells):
                     yield self._row(line, cells)
 
-    def _row(self, line: int, cells: list[str]) -> Row:
+    def _row(self, line: int, cells: list[str]) -> ListRow:
         try:
             number = int(cells[0].removesuffix(".0"))
             labels = [float(cell) for cell in cells[1:-1]]
@@ -117,7 +117,7 @@ class Lst:
         self._has_fractions |= not all(label.is_integer() for label in labels)
         self._has_large_labels |= any(abs(label) > EXACT_UP_TO for label in labels)
         path = relative(cells[-1])
-        return Row(path, path, {"label": labels}, line, number)
+        return ListRow(path, path, {"label": labels}, line, number)
 
     def parsers(self) -> dict[str, Parser]:
         """Return the function that makes a label of a row's numbers. Call it after the last row."""
@@ -148,7 +148,7 @@ class Head(NamedTuple):
 class Grid:
     """The cells of a list, however a program or a spreadsheet has quoted and padded them."""
 
-    def __init__(self, path: Path | Content, spelling: Spelling, head: Head) -> None:
+    def __init__(self, path: Path | ListData, spelling: Spelling, head: Head) -> None:
         self._path = path
         self._spelling = spelling
         self._head = head
@@ -251,9 +251,11 @@ class Table(Grid):
         super().__init__(path, spelling, _find_header(path))
         self._fields = [name for name in self.names if name not in ("", "path", "key")]
         texts = {"text", *map(str.lower, spelling.texts)}
-        self._columns = [Column(name, self._delimiter, spelling.decimal) for name in self._fields if name not in texts]
+        self._columns = [
+            CellColumn(name, self._delimiter, spelling.decimal) for name in self._fields if name not in texts
+        ]
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[ListRow]:
         """Yield the rows, and note what their cells look like."""
         for line, cells in self.cells():
             for column in self._columns:
@@ -275,9 +277,9 @@ class Table(Grid):
             parsers[column.name] = column.parse
         return parsers
 
-    def _row(self, line: int, cells: dict[str, str]) -> Row:
+    def _row(self, line: int, cells: dict[str, str]) -> ListRow:
         path = relative(cells["path"])
-        return Row(path, cells.get("key", path).strip(), {name: cells[name] for name in self._fields}, line)
+        return ListRow(path, cells.get("key", path).strip(), {name: cells[name] for name in self._fields}, line)
 
 
 def _find_header(path: Path) -> Head:

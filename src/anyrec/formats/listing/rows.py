@@ -17,7 +17,7 @@ import xxhash
 
 from anyrec.errors import DataError, UsageError, wrap_os_errors
 from anyrec.formats.listing import extracted
-from anyrec.formats.listing.lists import Lst, PackSpec, Parser, Row, Table, relative
+from anyrec.formats.listing.lists import ListRow, Lst, PackSpec, Parser, Table, relative
 from anyrec.formats.members import MODE_PROBES, usual_mode
 from anyrec.keys import ByteKeys, as_bytes, byte_keys
 from anyrec.lazy import cached_property
@@ -52,7 +52,7 @@ Result = TypeVar("Result")
 class RowFile:
     """Rows in a temporary file, so that a long list takes eight bytes of memory per row."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
+    def __init__(self, rows: Iterable[ListRow]) -> None:
         self._bounds = array("q", [0])
         self._data: mmap.mmap | bytes = b""
         with tempfile.TemporaryFile() as file:
@@ -67,10 +67,10 @@ class RowFile:
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def __getitem__(self, index: int) -> Row:
-        return Row._make(marshal.loads(self._data[self._bounds[index] : self._bounds[index + 1]]))
+    def __getitem__(self, index: int) -> ListRow:
+        return ListRow._make(marshal.loads(self._data[self._bounds[index] : self._bounds[index + 1]]))
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[ListRow]:
         return map(self.__getitem__, range(len(self)))
 
 
@@ -83,7 +83,7 @@ class Listing:
         self.classes: list[str] | None = None
         self.roles = dict(spec.roles)
         self.parsers: dict[str, Parser] = {}  # by column
-        self.entries: dict[str, extracted.Entry] = {}  # by column, for a table that `extract` wrote
+        self.entries: dict[str, extracted.Meaning] = {}  # by column, for a table that `extract` wrote
         self._file_columns: dict[str, Parser] = {}  # which give the path of another file
         self.root = str(spec.root or spec.source.parent)
         self._read_list()
@@ -103,7 +103,7 @@ class Listing:
         """Return the fields whose values are read from files."""
         return [self.main_field, *map(self.field_of, self._file_columns)]
 
-    def paths(self, row: Row) -> dict[str, str]:
+    def paths(self, row: ListRow) -> dict[str, str]:
         """Return the paths of a sample's files, by field. An empty cell names none."""
         paths = {self.main_field: os.path.join(self.root, row.path)}
         for column, parse in self._file_columns.items():
@@ -111,7 +111,7 @@ class Listing:
                 paths[self.field_of(column)] = os.path.join(self.root, parse(row.cells[column]))
         return paths
 
-    def where(self, row: Row) -> str:
+    def where(self, row: ListRow) -> str:
         """Return how a message names a row."""
         return f"{self._spec.source}, line {row.line} ({row.path})"
 
@@ -248,7 +248,7 @@ class RowSource(Source):
             samples = read_each(partial(self._sample, fields), rows, waiting)
         return columns_of(samples, list(self.schema) if fields is None else fields)
 
-    def _sample(self, fields: Fields, row: Row) -> dict[str, Any]:
+    def _sample(self, fields: Fields, row: ListRow) -> dict[str, Any]:
         listing = self.listing
         try:
             paths = listing.paths(row).items()
@@ -277,7 +277,7 @@ class RowSource(Source):
         return version_of(path for row in self.listing.rows for path in self.listing.paths(row).values())
 
 
-def _field(column: list[Any], entry: extracted.Entry | None) -> Field:
+def _field(column: list[Any], entry: extracted.Meaning | None) -> Field:
     if entry and (entry.kind == "object" or not column):
         return Field(entry.kind)
     if all(isinstance(value, Picture) for value in column):
@@ -286,10 +286,10 @@ def _field(column: list[Any], entry: extracted.Entry | None) -> Field:
     return Field(field.kind, field.dtype)
 
 
-def _reader(name: str, entry: extracted.Entry | None, exif: bool | None) -> Callable[[str], Any]:
+def _reader(name: str, entry: extracted.Meaning | None, exif: bool | None) -> Callable[[str], Any]:
     """Return the function that reads a field's value from a path."""
     if entry is None:
-        entry = extracted.Entry(name, "bytes" if name == "data" else "picture")
+        entry = extracted.Meaning(name, "bytes" if name == "data" else "picture")
     if entry.kind == "bytes":
         return read_file
     if entry.kind != "picture":

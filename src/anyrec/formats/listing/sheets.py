@@ -14,7 +14,7 @@ from typing import Any
 from anyrec.errors import DataError, wrap_parse_errors
 from anyrec.formats.listing import extracted, lists
 from anyrec.formats.listing.columns import values_of
-from anyrec.formats.listing.lists import BLANKS, FILE_NAME, Content, Grid, Head, Lst, Spelling
+from anyrec.formats.listing.lists import BLANKS, FILE_NAME, Grid, Head, ListData, Lst, Spelling
 from anyrec.layouts.decide import listed
 from anyrec.layouts.names import ALL_SPLITS, HUB_COLUMN, SPLIT_TABLES, is_image
 from anyrec.layouts.splits import meant_splits
@@ -62,7 +62,7 @@ class Names:
 class Sheet:
     """A table's cells, by column."""
 
-    content: Content
+    content: ListData
     lines: Sequence[int]
     columns: dict[str, list[Any]]
     delimiter: str | None = None  # None where the cells have types of their own
@@ -82,7 +82,7 @@ class Sheet:
         return values
 
 
-def read_sheet(content: Content, names: Names) -> Sheet:
+def read_sheet(content: ListData, names: Names) -> Sheet:
     """Read a table as its suffix says. Each kind has a branch here."""
     suffix = PurePosixPath(content.name).suffix.lower()
     if suffix == ".parquet":
@@ -107,7 +107,7 @@ def read_sheet(content: Content, names: Names) -> Sheet:
     return sheet
 
 
-def _parquet(content: Content) -> Sheet:
+def _parquet(content: ListData) -> Sheet:
     try:
         import pyarrow.parquet as pq
     except ImportError:
@@ -117,7 +117,7 @@ def _parquet(content: Content) -> Sheet:
         return Sheet(content, range(1, len(table) + 1), table.to_pydict())
 
 
-def _json_lines(content: Content) -> Sheet:
+def _json_lines(content: ListData) -> Sheet:
     rows = {}
     with lists.text_of(content) as stream:
         for line, text in enumerate(stream, 1):
@@ -128,7 +128,7 @@ def _json_lines(content: Content) -> Sheet:
     return Sheet(content, list(rows), {name: [row.get(name) for row in rows.values()] for name in names})
 
 
-def _head(content: Content, names: Names) -> tuple[Head, bool]:
+def _head(content: ListData, names: Names) -> tuple[Head, bool]:
     """Work out from the first lines how all are to be read, and tell whether they have a header."""
     with lists.text_of(content) as stream:
         texts = {line: text for line, text in enumerate(islice(stream, PROBED_LINES), 1) if text.strip(",;| \t\r\n")}
@@ -178,7 +178,7 @@ def _is_header(cells: list[str], rows: list[list[str]], path_at: int) -> bool:
     return any(map(_PART_OF_A_NAME.search, names)) and not _PART_OF_A_NAME.search(cells[path_at])
 
 
-def lists_samples(content: Content, names: Names) -> bool:
+def lists_samples(content: ListData, names: Names) -> bool:
     """Tell from its start whether most rows of a file name samples, and several."""
     if not content.name.lower().endswith(".parquet"):
         start = content.data[:PROBED_BYTES].decode("utf-8-sig", "replace").splitlines()[:PROBED_LINES]
@@ -230,7 +230,7 @@ class Rows:
         maybe_label: The column that is the label if its texts are class folders.
     """
 
-    def __init__(self, contents: Sequence[Content], names: Names) -> None:
+    def __init__(self, contents: Sequence[ListData], names: Names) -> None:
         self.names = names
         sheets = [read_sheet(content, names) for content in contents]
         naming = [path_columns(sheet, names) for sheet in sheets]

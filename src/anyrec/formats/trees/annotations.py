@@ -15,7 +15,7 @@ import xxhash
 
 from anyrec.codecs.image_files import orientation
 from anyrec.errors import DataError, UsageError, wrap_parse_errors
-from anyrec.formats.listing.lists import Content
+from anyrec.formats.listing.lists import ListData
 from anyrec.formats.members import Members
 from anyrec.formats.objects import Annotated, corners, fit, size_of
 from anyrec.formats.record_sources import PartsSource
@@ -196,7 +196,7 @@ def _rows(members: Members, files: list[str], table: str, pattern: str | None) -
     return [rows[0] for rows in found]
 
 
-def with_objects(source: Source, members: Members, options: Options, cards: list[Content]) -> Source:
+def with_objects(source: Source, members: Members, options: Options, cards: list[ListData]) -> Source:
     """Return a tree's samples, with their objects if they have YOLO's or VOC's files. `cards` are the named YAML."""
     tree = getattr(source, "inner", source)
     picture = next((name for name, field in source.schema.items() if field.kind == "picture"), None)
@@ -217,15 +217,15 @@ def with_objects(source: Source, members: Members, options: Options, cards: list
     return source
 
 
-def _cards_in(members: Members) -> list[Content]:
+def _cards_in(members: Members) -> list[ListData]:
     """Return the YAML file that names the classes, if there is just one."""
     rows = members.remember("yaml", lambda: np.flatnonzero([path.endswith(YAML) for path in members.paths()]))
     files = dict(zip(members.read(rows), map(members.location, rows), strict=True))
-    cards = [Content(name, data) for data, name in files.items() if b"names:" in data]
+    cards = [ListData(name, data) for data, name in files.items() if b"names:" in data]
     return cards * (len(cards) == 1)
 
 
-def _yolo(source: Source, cards: list[Content], options: Options, picture: str, labels: str) -> Source:
+def _yolo(source: Source, cards: list[ListData], options: Options, picture: str, labels: str) -> Source:
     import yaml
 
     card, names = {}, []

@@ -22,7 +22,7 @@ from anyrec.layouts.names import SPLITS, is_note, unlike_classes
 from anyrec.layouts.patterns import Pattern, are_unused, names_of
 from anyrec.layouts.splits import classes_by_split, numbered
 from anyrec.layouts.stems import MAX_NAMED, archives_among, summarised
-from anyrec.layouts.trees import IN_EMPTY_FOLDER, Layout, Request, read_tree
+from anyrec.layouts.trees import IN_EMPTY_FOLDER, TreeLayout, TreeRequest, read_tree
 from anyrec.schema import Array, Options
 from anyrec.sources.base import Source
 from anyrec.sources.facts import DialectHints, SourceInfo
@@ -78,7 +78,7 @@ class TreeDialect(Dialect):
 
     def _open_tree(self, members: Members, options: Options, rows: Collection[int] | None = None) -> Source:
         """Return the samples of a tree, or of those of its `rows` that a table names."""
-        request = Request(
+        request = TreeRequest(
             members.file.name,
             options.pattern,
             options.split,
@@ -120,7 +120,7 @@ def _is_a_class(folder: str, known: list[Collection[str]]) -> bool:
     return any(folder in classes and len(classes) > 1 and not unlike_classes(classes) for classes in known)
 
 
-def _laid_out(members: Members, request: Request) -> dict[str, Array]:
+def _laid_out(members: Members, request: TreeRequest) -> dict[str, Array]:
     def build() -> dict[str, Array]:
         paths = members.paths()
         return _as_arrays(members, paths, read_tree(paths, members.empty_folders, request))
@@ -130,7 +130,7 @@ def _laid_out(members: Members, request: Request) -> dict[str, Array]:
     return members.remember_all(f"layout {asked!a}", build)
 
 
-def _as_arrays(members: Members, paths: list[str], layout: Layout) -> dict[str, Array]:
+def _as_arrays(members: Members, paths: list[str], layout: TreeLayout) -> dict[str, Array]:
     fields = layout.fields
     rows = np.array([[sample.get(name, -1) for sample in layout.samples] for name in fields], np.int64)
     unused = np.flatnonzero(are_unused(len(paths), rows)).tolist()

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from anyrec.formats.listing import extracted
-from anyrec.formats.listing.lists import Content
+from anyrec.formats.listing.lists import ListData
 from anyrec.formats.listing.sheets import lists_samples
 from anyrec.formats.members import Members
 from anyrec.formats.trees.tables import OpenTree, names_in, no_documents
@@ -39,7 +39,7 @@ class TreeLists:
         self._members = members
         self._options = options
 
-    def chosen(self) -> list[Content]:
+    def chosen(self) -> list[ListData]:
         """Return the tables that `table=` names, or else the Hub's, or else the list that is named like the split."""
         options = self._options
         if options.table:
@@ -60,7 +60,7 @@ class TreeLists:
             raise AmbiguousError(problem, [{"table": path} for path in meant])
         return list(map(self._read, meant[:1]))
 
-    def held_out(self) -> list[Content]:
+    def held_out(self) -> list[ListData]:
         """Return the lists if nothing else names a split and all are held out, which leaves the rest for training."""
         about_splits = [*self._lists, *filter(names.split_of, self._survey["tables"])]
         if self._survey["has_splits"] or not all(_is_held_out(_name(path)) for path in about_splits):
@@ -118,12 +118,12 @@ class TreeLists:
             choices.append(kind(table=path))
         return sorted(choices, key=lambda choice: isinstance(choice, Mixing))
 
-    def named(self, name: str) -> Content:
+    def named(self, name: str) -> ListData:
         """Return the table of this name."""
         path, file = self.located(name)
         if file is None or path in self._members:
             return self._read(path)
-        return Content(file.name, file.read())
+        return ListData(file.name, file.read())
 
     def located(self, name: str) -> tuple[str, File | None]:
         """Find a table inside the tree or below its top folder, or else outside. One in an archive has no file."""
@@ -138,8 +138,8 @@ class TreeLists:
             return path, None
         return url_name(name), self._outside(name, root, self._options)
 
-    def _read(self, path: str) -> Content:
-        return Content(f"{self._members.file.name}/{path}", self._members.get(path) or b"", _folder(path))
+    def _read(self, path: str) -> ListData:
+        return ListData(f"{self._members.file.name}/{path}", self._members.get(path) or b"", _folder(path))
 
     @cached_property
     def _survey(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import xxhash
 
 from anyrec.codecs import field_values
 from anyrec.errors import wrap_parse_errors
-from anyrec.formats.listing.lists import Content
+from anyrec.formats.listing.lists import ListData
 from anyrec.formats.listing.sheets import Names, Rows, lists_samples
 from anyrec.formats.members import Members
 from anyrec.formats.record_sources import RecordsBase
@@ -33,7 +33,7 @@ OpenTree = Callable[[Members, Options, Collection[int] | None], Source]
 
 def by_keys(source: Source, files: Sequence[File], options: Options) -> Source:
     """Return the samples whose keys the tables name."""
-    tables = [Content(file.name, file.read()) for file in files]
+    tables = [ListData(file.name, file.read()) for file in files]
     digest = _digest(tables, options)
 
     def build() -> dict[str, Array]:
@@ -61,7 +61,7 @@ def no_documents(paths: Mapping[int, str]) -> Mapping[int, str]:
     return {row: path for row, path in paths.items() if not path.lower().endswith(DOCUMENT_SUFFIXES)} or paths
 
 
-def by_files(members: Members, tables: Sequence[Content], options: Options, open_tree: OpenTree) -> Source:
+def by_files(members: Members, tables: Sequence[ListData], options: Options, open_tree: OpenTree) -> Source:
     """Return the samples of a tree whose files the tables name."""
     digest = _digest(tables, options)
 
@@ -102,7 +102,7 @@ def by_files(members: Members, tables: Sequence[Content], options: Options, open
 class NotHeldOut(Selected):
     """The samples of a tree that none of the held-out tables names."""
 
-    def __init__(self, tree: Source, members: Members, tables: Sequence[Content], split: str | None) -> None:
+    def __init__(self, tree: Source, members: Members, tables: Sequence[ListData], split: str | None) -> None:
         assert isinstance(tree, RecordsBase)
         names = names_in(members, dict(enumerate(members.paths())))
         held_out = [file for table in tables for file in Rows([table], names).all_files()]
@@ -112,12 +112,12 @@ class NotHeldOut(Selected):
         self.info = replace(tree.info, hints=replace(tree.info.hints, digest=digest), split=split)
 
 
-def _digest(tables: Sequence[Content], options: Options) -> str:
+def _digest(tables: Sequence[ListData], options: Options) -> str:
     parts = [(table.name.rpartition("/")[2], table.folder, xxhash.xxh3_128_hexdigest(table.data)) for table in tables]
     return xxhash.xxh3_128_hexdigest(ascii((parts, options.split)).encode())
 
 
-def _rows_in_split(members: Members, paths: Mapping[int, str], tables: Sequence[Content], split: str | None) -> Rows:
+def _rows_in_split(members: Members, paths: Mapping[int, str], tables: Sequence[ListData], split: str | None) -> Rows:
     """Return the rows of the split, by their column or by their files' folders."""
     rows = Rows(tables, names_in(members, _in_reach(members, paths, tables[0])))
     rows.keep_split(split)
@@ -143,7 +143,7 @@ def _rows_in_split(members: Members, paths: Mapping[int, str], tables: Sequence[
     return rows
 
 
-def _in_reach(members: Members, paths: Mapping[int, str], table: Content) -> Mapping[int, str]:
+def _in_reach(members: Members, paths: Mapping[int, str], table: ListData) -> Mapping[int, str]:
     """Return the files below the table's folder if it spells out their names, and else all."""
     if not table.folder:
         return paths
