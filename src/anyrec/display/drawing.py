@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from anyrec.display.labels import Mask, boxes_of, class_name, main_label, mask_of, named_schema, overlay, single_label
+from anyrec.display.labels import (
+    Mask,
+    boxes_of,
+    class_name,
+    counted_label,
+    mask_of,
+    named_schema,
+    overlay,
+    single_label,
+)
 from anyrec.display.text import escaped, shown, summary
 from anyrec.errors import DataError, RefusedError
 from anyrec.imaging.shapes import as_image
@@ -236,7 +245,7 @@ def _tile(
 
 
 def _caption(schema: Mapping[str, Field], sample: Mapping[str, Any]) -> str:
-    name, field = main_label(schema)
+    name, field = counted_label(schema)
     label = single_label(sample.get(name))
     if label is not None:
         return shown(class_name(label, field.classes))

@@ -10,7 +10,17 @@ import numpy as np
 from PIL import Image
 
 from anyrec.display import drawing
-from anyrec.display.labels import Box, Mask, as_css, boxes_of, centres, class_name, named_schema, overlay, single_label
+from anyrec.display.labels import (
+    Mask,
+    Outline,
+    as_css,
+    boxes_of,
+    centres,
+    class_name,
+    named_schema,
+    overlay,
+    single_label,
+)
 from anyrec.display.text import shown, summary
 from anyrec.schema import Array, Field, MemberPath, kind_of
 from anyrec.sources.base import Source
@@ -94,7 +104,7 @@ def _regions(mask: Mask, classes: Sequence[str] | None) -> Card:
     return {"regions": names, "legend": legend, "more": _more(len(counts) - len(legend), "smaller classes")}
 
 
-def _boxes(boxes: list[Box]) -> Card:
+def _boxes(boxes: list[Outline]) -> Card:
     drawn = [(box.corners, as_css(box.colour), shown(box.name, MAX_NAME_LENGTH)) for box in boxes[: drawing.MAX_BOXES]]
     named = Counter((name, colour) for _, colour, name in drawn if name)
     return {

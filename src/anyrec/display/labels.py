@@ -16,7 +16,7 @@ from anyrec.imaging.moving import corners_of
 from anyrec.roles import Boxes, Points
 from anyrec.schema import Array, Field, kind_of
 
-Colour = tuple[int, int, int]
+Rgb = tuple[int, int, int]
 
 BLACK = (0, 0, 0)
 GOLDEN_RATIO = 0.618034
@@ -42,7 +42,7 @@ MIN_REGION = 0.004  # of the mask; only a class's largest region is named if it 
 MAX_NAMED_REGIONS = 8  # of one class
 
 
-def colour_of(number: int) -> Colour:
+def colour_of(number: int) -> Rgb:
     """Return an id's colour, which is the same in every sample."""
     if 0 <= number < len(DISTINCT):
         return DISTINCT[number]
@@ -51,7 +51,7 @@ def colour_of(number: int) -> Colour:
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
-def as_css(colour: Colour) -> str:
+def as_css(colour: Rgb) -> str:
     """Spell a colour as `#rrggbb`."""
     return "#" + bytes(colour).hex()
 
@@ -66,7 +66,7 @@ def _told_apart(classes: Sequence[str]) -> tuple[str, ...]:
     return tuple(name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(classes))
 
 
-def main_label(schema: Mapping[str, Field]) -> tuple[str, Field]:
+def counted_label(schema: Mapping[str, Field]) -> tuple[str, Field]:
     """Return the label that is counted and filtered by: `label`, or else the one with the most classes."""
     labels = [(name, field) for name, field in schema.items() if field.role == "label"]
     labels.sort(key=lambda item: (item[0] != "label", not holds_labels(item[1]), -len(item[1].classes or ())))
@@ -96,17 +96,17 @@ def class_name(label: Any, classes: Sequence[str] | None) -> str:
     return str(label)
 
 
-class Box(NamedTuple):
+class Outline(NamedTuple):
     """A bounding box, or the small square around a point."""
 
     corners: list[float]  # left, top, right and bottom, as shares of the image's size
     name: str = ""
-    colour: Colour = DISTINCT[0]
+    colour: Rgb = DISTINCT[0]
 
 
-def boxes_of(sample: Mapping[str, Any], schema: Mapping[str, Field], size: tuple[int, int]) -> list[Box]:
+def boxes_of(sample: Mapping[str, Any], schema: Mapping[str, Field], size: tuple[int, int]) -> list[Outline]:
     """Return the sample's boxes and visible points for an image of this width and height."""
-    found: list[Box] = []
+    found: list[Outline] = []
     for name, field in schema.items():
         with suppress(KeyError, IndexError, TypeError, ValueError):  # its own card shows what it holds
             if isinstance(field.role, Boxes):
@@ -114,7 +114,7 @@ def boxes_of(sample: Mapping[str, Any], schema: Mapping[str, Field], size: tuple
                 shares = np.sort(np.nan_to_num(corners / size).clip(0, 1), axis=1)
                 found += _named(shares.reshape(-1, 4).tolist(), sample, schema)
             if isinstance(field.role, Points):
-                found += map(Box, _squares(np.array(sample[name], float), field.role, size))
+                found += map(Outline, _squares(np.array(sample[name], float), field.role, size))
     return found
 
 
@@ -127,18 +127,18 @@ def _squares(points: Array, role: Points, size: tuple[int, int]) -> Any:
     return np.hstack([centres - radius, centres + radius]).clip(0, 1).tolist()
 
 
-def _named(corners: list[list[float]], sample: Mapping[str, Any], schema: Mapping[str, Field]) -> list[Box]:
+def _named(corners: list[list[float]], sample: Mapping[str, Any], schema: Mapping[str, Field]) -> list[Outline]:
     """Name the boxes by a label that has an item for each. The label of the whole sample is no box's."""
     for name in sorted(schema, key=lambda name: holds_labels(schema[name])):
         labels = sample.get(name)
         if schema[name].role == "label" and isinstance(labels, list | np.ndarray) and np.size(labels) == len(corners):
             items = np.ravel(labels).tolist()
             names = [class_name(label, schema[name].classes) for label in items]
-            return list(map(Box, corners, names, map(_colour, items)))
-    return list(map(Box, corners))
+            return list(map(Outline, corners, names, map(_colour, items)))
+    return list(map(Outline, corners))
 
 
-def _colour(label: Any) -> Colour:
+def _colour(label: Any) -> Rgb:
     text = class_name(label, None)
     if text.isdecimal():
         return colour_of(int(text))
@@ -150,7 +150,7 @@ class Mask(NamedTuple):
 
     indices: Array
     ids: list[int]  # 0 is the background. A colour is its 24 bits
-    colours: list[Colour]
+    colours: list[Rgb]
     has_own_colours: bool
 
     def name(self, index: int, classes: Sequence[str] | None) -> str:

@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import numpy as np
 from anyrec.codecs.images import owned, pixels_of
 from anyrec.errors import UsageError
 from anyrec.imaging.jpeg import PlainJpeg, plain_jpeg
-from anyrec.ops import CropResize, PaddingMode
+from anyrec.ops import Colour, CropResize, PaddingMode
 from anyrec.schema import Array, Picture
 
 _CYKOOZ_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
@@ -22,36 +21,24 @@ _this_thread = threading.local()
 SHRINKS = (8, 4, 2)  # by which libjpeg can decode smaller
 OVERSAMPLING = 2  # a smaller decode must leave this many times the wanted resolution
 
-Fill = float | Sequence[float]
-
-
-class Region(NamedTuple):
-    """A part of an image, in fractions of pixels. The pixels around it still bear on its edge."""
-
-    top: float
-    left: float
-    height: float
-    width: float
+# Left, top, width and height in fractions of pixels. The pixels around such a part still bear on its edge.
+Region = tuple[float, float, float, float]
 
 
 def resize(image: Array, height: int, width: int, interpolation: str, region: Region | None = None) -> Array:
     """Return the image, or a region of it, in a new size. Alpha is one more channel. The result may be read-only."""
     if image.dtype not in _CYKOOZ_TYPES:
-        return _resize_as_floats(image, height, width, interpolation, region)
+        if image.dtype.kind == "c":
+            raise UsageError("complex arrays cannot be resized; use a callable")
+        return _converted(resize(image.astype(np.float32), height, width, interpolation, region), image.dtype)
     if _has_cykooz():
         return _resize_with_cykooz(image, height, width, interpolation, region)
     return _resize_with_pillow(image, height, width, interpolation, region)
 
 
-def nearest_pixels(old: int, new: int) -> Array:
+def _nearest_pixels(old: int, new: int) -> Array:
     """Return for each pixel along a side of `new` pixels the one of `old` in which its centre lies."""
     return (2 * np.arange(new) + 1) * old // (2 * new)
-
-
-def _resize_as_floats(image: Array, height: int, width: int, interpolation: str, region: Region | None) -> Array:
-    if image.dtype.kind == "c":
-        raise UsageError("complex arrays cannot be resized; use a callable")
-    return _converted(resize(image.astype(np.float32), height, width, interpolation, region), image.dtype)
 
 
 def _converted(floats: Array, dtype: np.dtype[Any]) -> Array:
@@ -95,14 +82,13 @@ def _options(interpolation: str, region: Region | None) -> Any:
     from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions
 
     algorithm = ResizeAlg.convolution(FilterType[_CYKOOZ_FILTERS[interpolation]])
-    box = region and CropBox(region.left, region.top, region.width, region.height)
-    return ResizeOptions(algorithm, use_alpha=False, crop_box=box)
+    return ResizeOptions(algorithm, use_alpha=False, crop_box=region and CropBox(*region))
 
 
 def _resize_with_pillow(image: Array, height: int, width: int, interpolation: str, region: Region | None) -> Array:
     from PIL import Image
 
-    box = region and (region.left, region.top, region.left + region.width, region.top + region.height)
+    box = region and (*region[:2], region[0] + region[2], region[1] + region[3])
 
     def resized(pixels: Array) -> Array:
         return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling[interpolation.upper()], box))
@@ -151,7 +137,7 @@ class Canvas:
         self._box = self._window = Box(0, 0, height, width)
         self._size = (height, width)
         self._interpolation: str | None = None
-        self._fill: Fill = 0
+        self._fill: Colour = 0
         self._flip = False
         self._flip_vertically = False
 
@@ -161,7 +147,7 @@ class Canvas:
         return self._window[2:]
 
     def take(
-        self, step: CropResize, interpolation: str = "bilinear", fill: Fill = 0, mode: PaddingMode = "constant"
+        self, step: CropResize, interpolation: str = "bilinear", fill: Colour = 0, mode: PaddingMode = "constant"
     ) -> None:
         """Add a step."""
         if mode != "constant" and not Box(*step[:4]).lies_in(*self.size):
@@ -175,7 +161,7 @@ class Canvas:
         self._flip ^= step.flip
         self._flip_vertically ^= step.flip_vertically
 
-    def _crop(self, box: Box, fill: Fill) -> None:
+    def _crop(self, box: Box, fill: Colour) -> None:
         if not box.lies_in(*self.size):
             if self._window != (0, 0, *self._size):  # what was cut away must not come back in place of the fill
                 self._start(self.pixels())
@@ -229,8 +215,8 @@ class Canvas:
             image = window.of(image)
         elif self._interpolation == "nearest":
             image, _, is_bgr = self._decode(box.top + box.height)
-            rows = nearest_pixels(box.height, self._size[0])[window.top :][: window.height]
-            columns = nearest_pixels(box.width, self._size[1])[window.left :][: window.width]
+            rows = _nearest_pixels(box.height, self._size[0])[window.top :][: window.height]
+            columns = _nearest_pixels(box.width, self._size[1])[window.left :][: window.width]
             image = box.of(image)[rows].take(columns, axis=1)
         else:
             image, shrink, is_bgr = self._decode(box.top + box.height, self._shrink())
@@ -264,7 +250,7 @@ class Canvas:
             return resize(_with_plain_rows(box.of(image)), height, width, interpolation)
         top, bottom, region_top, rows = _stretch(box.top, box.height, shrink, window.top, window.height, height)
         left, right, region_left, columns = _stretch(box.left, box.width, shrink, window.left, window.width, width)
-        region = Region(region_top, region_left, rows, columns)
+        region = (region_left, region_top, columns, rows)
         return resize(_with_plain_rows(image[top:bottom, left:right]), *window[2:], interpolation, region)
 
 
@@ -274,7 +260,7 @@ def _continued(size: int, start: int, length: int, mode: PaddingMode) -> Array:
     return np.pad(np.arange(size), (before, max(0, start + length - size)), mode)[start + before :][:length]
 
 
-def _fitting(fill: Fill, image: Array) -> Array:
+def _fitting(fill: Colour, image: Array) -> Array:
     """Return a fill in the image's type."""
     given = np.asarray(fill)
     if given.dtype.kind in "biuf" and given.shape in ((), (1,), image.shape[2:]):

@@ -25,6 +25,7 @@ SMALL_PIXELS = 1 << 14
 MAX_IN_TASK = 128  # handing a task to a thread costs as much as decoding a small image
 ONLY_A_PATH = "an image is only a path, and anyrec reads no other files for it; embed the images' bytes"
 
+_PENDING = (Canvas, Normalized)
 
 AnyOp: TypeAlias = Op | Apply | Normalize | Callable[[Any, np.random.Generator], Any]
 
@@ -96,15 +97,16 @@ class ColumnDecoder:
         jpeg = type(first) is Picture and plain_jpeg(first)
         if not jpeg:
             return 0
-        outs = self._slots.rows(span, jpeg.shape, np.dtype(np.uint8))
-        if outs is None:
+        block = self._slots.block_for(jpeg.shape, np.dtype(np.uint8))
+        if block is None:
             return 0
-        return decode_alike(jpeg, self.values[span.start : span.stop], outs)  # type: ignore[arg-type]
+        part = slice(span.start, span.stop)
+        return decode_alike(jpeg, self.values[part], list(block[part]))  # type: ignore[arg-type]
 
     def _value(self, at: int) -> Any:
         value = self.values[at]
         if not self.ops or value is Absent.FIELD:
-            return self._pixels(at, value)
+            return _finished(value, self.location, at)
         if value is None and needs_picture(self.field, self.ops[0].op):
             raise null_picture(self.name, self.location(at))
         is_mask = False
@@ -119,18 +121,18 @@ class ColumnDecoder:
                     elif not seeded.follow:
                         if type(value) is not Canvas:
                             if type(value) is not Picture:
-                                value = as_pixels(self._pixels(at, value))
+                                value = as_pixels(_finished(value, self.location, at))
                             is_mask = self._is_mask(value)
                             value = Canvas(value)
                         self._take(at, value, seeded, op, is_mask=is_mask)
                     if seeded.follow:
                         value = seeded.follow(at, value)
                 except DataError as error:
-                    raise located(error, self.location(at)) from None
+                    raise _located(error, self.location(at)) from None
                 except UsageError as error:
                     raise with_location(error, self.location(at)) from None
             elif isinstance(op, Normalize):
-                value = Normalized.of(as_pixels(self._pixels(at, value)), op, self.name)
+                value = Normalized.of(as_pixels(_finished(value, self.location, at)), op, self.name)
                 if isinstance(op, AsPixels):
                     value = value.planes.transpose(1, 2, 0)
             elif isinstance(op, Apply):
@@ -140,8 +142,8 @@ class ColumnDecoder:
         if type(value) is Normalized:
             return value
         if type(value) is Canvas:
-            return self._pixels(at, value)
-        return without_pillow(self._pixels(at, value))
+            return _finished(value, self.location, at)
+        return without_pillow(_finished(value, self.location, at))
 
     def _take(self, at: int, canvas: Canvas, seeded: SeededOp, op: Op, *, is_mask: bool) -> None:
         step = seeded.step(op, at, *canvas.size)
@@ -151,21 +153,6 @@ class ColumnDecoder:
         if is_mask and np.ndim(fill):
             raise UsageError(f"a colour cannot fill the mask {self.name!r}; give fill by field, as a dict")
         canvas.take(step, "nearest" if is_mask else op.interpolation, fill, op.padding_mode)
-
-    def _pixels(self, at: int, value: Any) -> Any:
-        """Finish what is left to do to an image. The result may be a view, or read-only."""
-        try:
-            if isinstance(value, Canvas):
-                return value.pixels()
-            if type(value) is Picture:
-                return pixels_of(value)
-            if type(value) in UNDECODED:
-                return _decoded_inside(value, value.styles)
-        except DataError as error:
-            raise located(error, self.location(at)) from None
-        if type(value) is Normalized:
-            return value.array()
-        return value
 
     def _is_mask(self, value: Any) -> bool:
         """Arrays of one shape and type share a role, and small ones take less time to flip than to judge."""
@@ -179,7 +166,7 @@ class ColumnDecoder:
         return self._roles[kind] == "mask"
 
     def _apply(self, at: int, value: Any, seeded: SeededOp, op: Apply) -> Any:
-        given = self._pixels(at, value)
+        given = _finished(value, self.location, at)
         if op.pil:
             given = as_pillow(given)
         else:
@@ -200,7 +187,7 @@ class ColumnDecoder:
         return result
 
     def _call(self, at: int, value: Any, seeded: SeededOp) -> Any:
-        given = self._pixels(at, value)
+        given = _finished(value, self.location, at)
         if type(value) in (Canvas, Picture):
             given = owned(given)  # the function may change it
         (draw,) = seeded.random[at]
@@ -216,21 +203,29 @@ class ColumnDecoder:
         return result
 
 
+def _finished(value: Any, location: Callable[[int], str], at: int) -> Any:
+    """Do what is left to do to an image. The result may be a view, or read-only."""
+    try:
+        if type(value) is Picture:
+            jpeg = plain_jpeg(value)
+            pixels = jpeg and jpeg.decode(jpeg.header.height)
+            return pixels_of(value) if pixels is None else pixels
+        if isinstance(value, _PENDING):
+            return value.pixels()
+        if type(value) in UNDECODED:
+            return _decoded_inside(value, value.styles)
+    except DataError as error:
+        raise _located(error, location(at)) from None
+    return value
+
+
 def decoded_apart(values: Column, location: Callable[[int], str], pool: Pool) -> list[Any]:
     """Return the values with each image decoded into an array of its own."""
 
     def decode_at(at: int) -> Any:
-        value = values[at]
-        if type(value) not in UNDECODED:
-            return value
-        try:
-            if type(value) is not Picture:
-                return _decoded_inside(value, value.styles)
-            jpeg = plain_jpeg(value)
-            pixels = jpeg and jpeg.decode(jpeg.header.height)
-            return owned(pixels_of(value) if pixels is None else pixels)
-        except DataError as error:
-            raise located(error, location(at)) from None
+        if type(values[at]) is Picture:
+            return owned(_finished(values[at], location, at))
+        return _finished(values[at], location, at)
 
     if pool is SERIAL:
         return list(map(decode_at, range(len(values))))
@@ -263,6 +258,6 @@ def null_picture(name: str, location: str) -> DataError:
     return DataError(f"{location}: {name!r} is null, but its ops need an image; on_error='skip' replaces such samples")
 
 
-def located(error: DataError, location: str) -> DataError:
+def _located(error: DataError, location: str) -> DataError:
     """Return an image's error with its place, and with the next step."""
     return DataError(f"{with_location(error, location)}. `anyrec verify` lists all bad samples")

@@ -61,9 +61,12 @@ class Foreign:
         scene = Scene()
         for name, value in given.items():
             role = mover.roles[name]
-            if role in moving.PIXELS or name not in mover.followers:
-                scene.pixels[name] = value
-                scene.roles[name] = self._role_of_pixels(name, role, value)
+            if role is None or role not in moving.PIXELS:
+                if name in mover.followers:
+                    continue
+                role = "image" if name == mover.image else taken_as(name, role, as_pixels(value))
+            scene.pixels[name] = value
+            scene.roles[name] = role
         size = size_of(as_pixels(given[mover.image]))
         boxes = mover.boxes if mover.boxes in given else None
         points = self._points if self._points in given else None
@@ -87,13 +90,6 @@ class Foreign:
                 if len(result[name]) == len(given[name]):  # torchvision drops instances itself
                     result[name] = moving.rows_of(name, result[name], scene.rows, len(corners))
         return result
-
-    def _role_of_pixels(self, name: str, role: Role | None, value: Any) -> Role:
-        if role is not None and role in moving.PIXELS:
-            return role
-        if name == self._mover.image:
-            return "image"
-        return taken_as(name, role, as_pixels(value))
 
     def alone(self, value: Any) -> Any:
         """Transform a field that has no companions."""
@@ -157,7 +153,6 @@ class _Torchvision:
             scene.places = target["keypoints"].numpy()
 
     def _wrapped(self, value: Any, role: Role) -> Any:
-
         tv_tensors = import_module("torchvision.tv_tensors")
         if role != "image":
             return tv_tensors.Mask(np.array(_planes(without_pillow(value), role)))

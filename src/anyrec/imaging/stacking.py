@@ -109,26 +109,19 @@ class Slots:
         self._others: dict[int, Any] = {}
         self._lock = threading.Lock()
 
-    def rows(self, span: range, shape: Shape, dtype: np.dtype[Any]) -> list[Array] | None:
-        """Return the memory for these values, or None if the block is for another shape or type."""
-        block = self._block_for(shape, dtype)
-        if block is None:
-            return None
-        return list(block[span.start : span.stop])
-
     def put(self, at: int, value: Any) -> None:
         """Keep a value. An array may be a view, or read-only."""
         if type(value) is Normalized:
-            block = self._block_for(value.shape, value.dtype)
+            block = self.block_for(value.planes.shape, value.dtype)
             if block is None:
-                self._others[at] = value.array()
+                self._others[at] = value.pixels()
             else:
                 value.into(block[at])
             return
         if not isinstance(value, np.ndarray) or value.dtype.hasobject:
             self._others[at] = value
             return
-        block = self._block_for(value.shape, value.dtype)
+        block = self.block_for(value.shape, value.dtype)
         if block is None:
             self._others[at] = owned(value)
         else:
@@ -143,7 +136,8 @@ class Slots:
             return block
         return [self._others[at] if at in self._others else block[at].copy() for at in range(self._count)]
 
-    def _block_for(self, shape: Shape, dtype: np.dtype[Any]) -> Array | None:
+    def block_for(self, shape: Shape, dtype: np.dtype[Any]) -> Array | None:
+        """Return the memory for all values, or None if the block is for another shape or type."""
         if self._block is None:
             with self._lock:
                 if self._block is None:

@@ -7,9 +7,10 @@ import numpy as np
 
 from anyrec.codecs.images import MAX_CHANNELS, owned
 from anyrec.errors import UsageError
+from anyrec.imaging.shapes import has_pixels
 from anyrec.lazy import is_instance
 from anyrec.ops import Normalize
-from anyrec.schema import Array, Shape
+from anyrec.schema import Array
 
 
 def without_pillow(value: Any) -> Any:
@@ -45,6 +46,7 @@ def as_pillow(value: Any) -> Any:
     return Image.fromarray(pixels)
 
 
+@lru_cache(maxsize=32)
 def affine(op: Normalize, name: str, channels: int, stored: np.dtype[Any]) -> tuple[Array, Array]:
     """Return the factor and the term for each channel, as [C, 1, 1]."""
     if not {len(op.mean), len(op.std)} <= {1, channels}:
@@ -54,11 +56,6 @@ def affine(op: Normalize, name: str, channels: int, stored: np.dtype[Any]) -> tu
             f"Normalize would divide {name!r} by the largest {stored}, which leaves nothing of an image. "
             "Make it uint8 or uint16 first, or floats from 0 to 1"
         )
-    return _affine(op, stored)
-
-
-@lru_cache(maxsize=32)
-def _affine(op: Normalize, stored: np.dtype[Any]) -> tuple[Array, Array]:
     mean, std = (np.reshape(values, (-1, 1, 1)) for values in (op.mean, op.std))
     full = np.iinfo(stored).max if stored.kind in "iu" else 1
     working = np.float64 if op.dtype == "float64" else np.float32
@@ -83,21 +80,12 @@ class Normalized(NamedTuple):
     @classmethod
     def of(cls, image: Any, op: Normalize, name: str) -> "Normalized":
         """Return the pending result of an op."""
-        if (
-            not isinstance(image, np.ndarray)
-            or image.ndim not in (2, 3)
-            or np.atleast_3d(image).shape[2] > MAX_CHANNELS
-        ):
+        if not has_pixels(image):
             found = getattr(image, "shape", type(image).__name__)
             raise UsageError(f"Normalize takes an image, [H, W] or [H, W, C], but {name!r} is {found}")
         planes = np.atleast_3d(image).transpose(2, 0, 1)
         dtype = np.dtype(op.dtype.replace("bfloat16", "float32"))  # which torch narrows later
         return cls(planes, *affine(op, name, len(planes), image.dtype), dtype)
-
-    @property
-    def shape(self) -> Shape:
-        """The shape of the result."""
-        return self.planes.shape
 
     def into(self, out: Array) -> Array:
         """Write the result, and return it."""
@@ -109,6 +97,6 @@ class Normalized(NamedTuple):
             out[...] = floats
         return out
 
-    def array(self) -> Array:
+    def pixels(self) -> Array:
         """Return the result in memory of its own."""
-        return self.into(np.empty(self.shape, self.dtype))
+        return self.into(np.empty(self.planes.shape, self.dtype))

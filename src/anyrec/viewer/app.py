@@ -17,7 +17,7 @@ from anyrec.display.text import escaped, shown, spellings, unescaped
 from anyrec.errors import DataError, Error, UsageError
 from anyrec.lazy import cached_property
 from anyrec.threads import Pool
-from anyrec.viewer.labels import Filter, Search, SearchResult, chosen_classes, counting_notes, description
+from anyrec.viewer.labels import Query, Search, SearchResult, chosen_classes, description
 
 PAGE_SIZE = 60
 CLASSES_ON_A_PAGE = 200
@@ -67,6 +67,7 @@ class Site:
             token=self._token,
             url_for=url_for,
             filtered=_filtered,
+            link=lambda name: url_for("grid", label=escaped(name)),
             **values,
         )
 
@@ -85,7 +86,8 @@ class Site:
         if wrap and since and not found.positions and found.stopped is None:
             return redirect(_filtered("grid"))
         before, after = (found.stopped, since + 1) if backwards else (since - 1, found.stopped)
-        links = {"random": _filtered("grid", start=self._search.random_start(wanted, PAGE_SIZE), wrap=_wrap(wanted))}
+        anywhere = self._search.random_start(wanted, PAGE_SIZE)
+        links = {"random": _filtered("grid", start=anywhere, wrap=1 if any(wanted) else None)}
         if before is not None and before >= 0 and (found.matches is None or (found.matches <= before).any()):
             links["previous"] = _filtered("grid", end=before)
         if after is not None and after < self._count and (found.matches is None or (found.matches >= after).any()):
@@ -105,7 +107,7 @@ class Site:
             **links,
         )
 
-    def _describe_search(self, wanted: Filter, found: SearchResult, since: int, *, backwards: bool) -> str:
+    def _describe_search(self, wanted: Query, found: SearchResult, since: int, *, backwards: bool) -> str:
         if found.timed_out and found.stopped is not None:
             first, last = (found.stopped + 1, since) if backwards else (since, found.stopped - 1)
             return f"Searched samples {first:,} to {last:,} of {self._count:,} so far."
@@ -176,17 +178,16 @@ class Site:
 
     def overview(self) -> str:
         """Show the dataset's files and fields, and charts of its classes and image sizes."""
-        classes = self._search.labels.class_counts()
-        notes = counting_notes(classes, self._count)
-        return self._render("overview", classes=classes.counts, notes=notes, link=_class_link, **self._description)
+        counts, notes = self._search.labels.class_counts()
+        return self._render("overview", classes=counts, notes=notes, **self._description)
 
     def classes(self) -> str:
         """List the classes whose names hold `name`, in an `order`, from `start` on."""
-        classes = self._search.labels.class_counts()
+        counts, notes = self._search.labels.class_counts()
         name, order = (request.args.get(part, "") for part in ("name", "order"))
-        chosen = chosen_classes(classes.counts, name, order)
+        chosen = chosen_classes(counts, name, order)
         start = max(0, min(request.args.get("start", 0, type=int), len(chosen)))
-        largest = max(classes.counts.values(), default=0) or 1
+        largest = max(counts.values(), default=0) or 1
         starts = {"previous": start - CLASSES_ON_A_PAGE, "next": start + CLASSES_ON_A_PAGE}
         return self._render(
             "classes",
@@ -195,8 +196,7 @@ class Site:
             total=len(chosen),
             typed=name,
             order=order,
-            notes=counting_notes(classes, self._count),
-            link=_class_link,
+            notes=notes,
             **{
                 way: url_for("classes", name=name, order=order, start=at)
                 for way, at in starts.items()
@@ -213,22 +213,14 @@ class Site:
         return Response(render("keys.js"), mimetype="text/javascript")
 
 
-def _filter() -> Filter:
-    return Filter(request.args.get("label", ""), request.args.get("text", ""))
+def _filter() -> Query:
+    return Query(request.args.get("label", ""), request.args.get("text", ""))
 
 
 def _filtered(page: str, **values: Any) -> str:
     """Return a page's address with the present filter."""
     label, text = _filter()
     return url_for(page, label=label or None, text=text or None, **values)
-
-
-def _wrap(wanted: Filter) -> int | None:
-    return 1 if any(wanted) else None
-
-
-def _class_link(name: str) -> str:
-    return url_for("grid", label=escaped(name))
 
 
 def _describe_page(found: SearchResult) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from anyrec.display.drawing import key_text, pixels_of, read_samples
-from anyrec.display.labels import class_name, holds_labels, main_label, named_schema, single_label
+from anyrec.display.labels import class_name, counted_label, holds_labels, named_schema, single_label
 from anyrec.display.text import folded, spellings, unescaped
 from anyrec.errors import DataError, Error
 from anyrec.schema import Array, evenly_spaced
@@ -44,19 +44,11 @@ class Labelled(NamedTuple):
     labels: Array
 
 
-class ClassCounts(NamedTuple):
-    """The size of each class, or of each range of float labels."""
-
-    counts: dict[str, int]
-    examined: int  # the samples that were looked at
-    unlabelled: int  # those among them without a readable label
-
-
 class Labels:
     """The labels of one dataset."""
 
     def __init__(self, source: Source) -> None:
-        self._name, field = main_label(named_schema(source.schema))
+        self._name, field = counted_label(named_schema(source.schema))
         self.exist = holds_labels(field)
         self.classes = field.classes or ()
         self._source = source
@@ -85,17 +77,27 @@ class Labels:
         samples = read_samples(self._source, positions, SERIAL, [self._name])
         return [sample.get(self._name) if isinstance(sample, Mapping) else None for sample in samples]
 
-    def class_counts(self) -> ClassCounts:
-        """Count the classes, empty ones included. Until all labels are read, only some samples count."""
+    def class_counts(self) -> tuple[dict[str, int], list[str]]:
+        """Return the size of each class or range of floats, empty ones included, and notes on what is left out."""
         if not self.exist:
-            return ClassCounts({}, 0, 0)
+            return {}, []
         found = self.all()
         examined = len(self._source)
+        notes = []
         if found is None:
             some = evenly_spaced(examined, ESTIMATE_SAMPLES)
             found = _labelled(some, self._read(some))
             examined = len(some)
-        return ClassCounts(_counts(found.labels, self.classes), examined, examined - len(found.labels))
+        if examined < len(self._source):
+            notes.append(
+                f"The labels are still being read, so these counts are of {examined:,} samples. Reload for all."
+            )
+        unlabelled = examined - len(found.labels)
+        if unlabelled == 1:
+            notes.append("1 sample has no readable label, and is not counted.")
+        if unlabelled > 1:
+            notes.append(f"{unlabelled:,} samples have no readable label, and are not counted.")
+        return _counts(found.labels, self.classes), notes
 
     def matching(self, typed: str, among: Array | None = None) -> Array | None:
         """Return the positions that have this label: among some, or else among all if those are known."""
@@ -205,20 +207,6 @@ def _image_sizes(source: Source) -> dict[str, Counter[str]]:
     return sizes
 
 
-def counting_notes(classes: ClassCounts, count: int) -> list[str]:
-    """Say what the class counts of `count` samples leave out."""
-    notes = []
-    if 0 < classes.examined < count:
-        notes.append(
-            f"The labels are still being read, so these counts are of {classes.examined:,} samples. Reload for all."
-        )
-    if classes.unlabelled == 1:
-        notes.append("1 sample has no readable label, and is not counted.")
-    if classes.unlabelled > 1:
-        notes.append(f"{classes.unlabelled:,} samples have no readable label, and are not counted.")
-    return notes
-
-
 def chosen_classes(counts: Mapping[str, int], text: str, order: str) -> list[tuple[str, int]]:
     """Return the classes whose names hold a text: by label, or the "smallest" or "largest" first."""
     text = folded(text)
@@ -228,7 +216,7 @@ def chosen_classes(counts: Mapping[str, int], text: str, order: str) -> list[tup
     return chosen
 
 
-class Filter(NamedTuple):
+class Query(NamedTuple):
     """What the user typed. An empty part matches all."""
 
     label: str
@@ -253,7 +241,7 @@ class Search:
         self._text_fields = [name for name, field in source.schema.items() if field.kind == "text"]
         self._searched = self._text_fields + [name for name, field in source.schema.items() if field.kind == "object"]
 
-    def page(self, wanted: Filter, start: int, size: int, *, backwards: bool = False) -> SearchResult:
+    def page(self, wanted: Query, start: int, size: int, *, backwards: bool = False) -> SearchResult:
         """Find up to `size` matching samples from `start` on."""
         candidates: range | Array = range(start, -1, -1) if backwards else range(start, len(self._source))
         labelled = self.labels.matching(wanted.label) if wanted.label else None
@@ -271,14 +259,14 @@ class Search:
                 return SearchResult(sorted(found[:size]), found[size], False, matches)
         return SearchResult(sorted(found), None, False, matches)
 
-    def random_start(self, wanted: Filter, size: int) -> int:
+    def random_start(self, wanted: Query, size: int) -> int:
         """Return a position from which, as far as is known, `size` samples match."""
         candidates: range | Array | None = self.labels.matching(wanted.label) if wanted.label else None
         if candidates is None or not len(candidates):
             candidates = range(len(self._source) or 1)
         return int(candidates[secrets.randbelow(max(1, len(candidates) - size + 1))])
 
-    def _matching(self, positions: Array, wanted: Filter) -> list[int]:
+    def _matching(self, positions: Array, wanted: Query) -> list[int]:
         if wanted.label:
             positions = np.asarray(self.labels.matching(wanted.label, positions))
         found: list[int] = positions.tolist()

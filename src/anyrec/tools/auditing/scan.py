@@ -14,7 +14,7 @@ import xxhash
 
 from anyrec.codecs import field_values
 from anyrec.codecs.images import describe
-from anyrec.display.labels import class_name, main_label, named_schema, single_label
+from anyrec.display.labels import class_name, counted_label, named_schema, single_label
 from anyrec.errors import DataError
 from anyrec.imaging.shapes import as_image
 from anyrec.layouts.names import is_id_name
@@ -272,7 +272,7 @@ class DatasetScan:
     def __init__(self, source: Source) -> None:
         count = len(source)
         self.source = source
-        self.label_name, self.label_field = main_label(named_schema(source.schema))
+        self.label_name, self.label_field = counted_label(named_schema(source.schema))
         self._tags = {name for name, field in source.schema.items() if field.role == "label" or is_id_name(name)}
         self._annotations = {
             name for name, field in source.schema.items() if field.role not in (None, "image", "fixed")
