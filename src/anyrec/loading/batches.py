@@ -17,7 +17,7 @@ from anyrec.imaging.decoder import null_picture
 from anyrec.imaging.stacking import stack
 from anyrec.imaging.user_functions import UserFunction, call_seeded, seeded_by
 from anyrec.imaging.values import without_pillow
-from anyrec.loading.groups import Groups
+from anyrec.loading.groups import OpGroups
 from anyrec.loading.schedule import BatchPlan, Sampler
 from anyrec.order import uniform
 from anyrec.schema import Absent, Array, Column, Columns, columns_of
@@ -252,7 +252,7 @@ class BatchBuilder:
     """A pure function from a step's plan to its batch, which is thus the same wherever it is built."""
 
     source: Source
-    groups: Groups
+    groups: OpGroups
     finishing: Finishing
     sampler: Sampler  # which chooses the stand-ins
     seed: int

@@ -30,7 +30,7 @@ STREAM = 1  # keeps the ops' random numbers apart from others
 LIBRARIES = ("torchvision.transforms.v2", "albumentations")  # whose transforms are adapted
 
 
-class Groups:
+class OpGroups:
     """`Loader`'s `ops`, checked against a source."""
 
     def __init__(self, ops: Ops, source: Source) -> None:

@@ -15,7 +15,7 @@ from anyrec.dataset import Dataset
 from anyrec.errors import UsageError
 from anyrec.imaging.user_functions import global_generators, restoring
 from anyrec.loading.batches import BatchBuilder, BuiltBatch, Finishing, Tally, TupleBatch
-from anyrec.loading.groups import Groups, Ops
+from anyrec.loading.groups import OpGroups, Ops
 from anyrec.loading.schedule import BatchPlan, EpochSampler, Sampler, Schedule, WorldSize, have_same_samples, resolve
 from anyrec.loading.windows import (
     DEFAULT_WINDOW_BYTES,
@@ -124,7 +124,7 @@ class Loader:
         self._with_index = with_index
         self._window_bytes = window_bytes
         self._spare = BufferPool()
-        self._groups = Groups(ops or {}, dataset.source)
+        self._groups = OpGroups(ops or {}, dataset.source)
         self._tally = Tally(dataset.source, max_bad_share, self._groups.pictures)
         self._finishing = Finishing(transform, dict(pad or {}), collate)
         self.workers = self._default_workers() if workers is None else int(workers)
