@@ -20,7 +20,7 @@ __all__ = [
 Interpolation: TypeAlias = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 Colour: TypeAlias = float | Sequence[float]
 Fill: TypeAlias = Colour | Mapping[str, Colour]
-Padding: TypeAlias = int | Sequence[int]
+Border: TypeAlias = int | Sequence[int]
 PaddingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric"]
 Method = TypeVar("Method", bound=Callable[..., None])
 
@@ -277,15 +277,12 @@ class AspectCrop(Op):
         pairs = tuple(_pair(list(size)) for size in sizes)
         vars(self).update(sizes=pairs, random=random, interpolation=_filter(interpolation, antialias=True))
 
-    def _nearest(self, height: int, width: int) -> tuple[int, int]:
+    def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
         def distance(size: tuple[int, int]) -> tuple[float, int]:
             less, more = sorted((size[0] * width, size[1] * height))
             return more / less, abs(size[0] * size[1] - height * width)
 
-        return min(self.sizes, key=distance)
-
-    def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
-        size = self._nearest(height, width)
+        size = min(self.sizes, key=distance)
         scale = min(height / size[0], width / size[1])
         rows, columns = (max(1, round(side * scale)) for side in size)
         down, across = random if self.random else (0.5, 0.5)
@@ -369,7 +366,7 @@ class Pad(Op):
     fill: Fill = field(default=0, hash=False)
     padding_mode: PaddingMode = "constant"
 
-    def __init__(self, padding: Padding, fill: Fill | None = 0, padding_mode: PaddingMode = "constant") -> None:
+    def __init__(self, padding: Border, fill: Fill | None = 0, padding_mode: PaddingMode = "constant") -> None:
         vars(self).update(padding=_borders(padding), **_outside(fill, padding_mode))
 
     def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
@@ -404,7 +401,7 @@ class RandomCrop(Op):
     def __init__(
         self,
         size: int | Sequence[int],
-        padding: Padding | None = None,
+        padding: Border | None = None,
         pad_if_needed: bool = False,
         fill: Fill | None = 0,
         padding_mode: PaddingMode = "constant",
@@ -523,7 +520,7 @@ def _outside(fill: Fill | None, mode: PaddingMode) -> dict[str, Any]:
     return {"fill": 0 if fill is None else fill, "padding_mode": mode}
 
 
-def _borders(padding: Padding) -> tuple[int, ...]:
+def _borders(padding: Border) -> tuple[int, ...]:
     """Return left, top, right and bottom."""
     sides = list(padding) if isinstance(padding, Sequence) else [padding]
     if len(sides) not in (1, 2, 4) or not all(isinstance(side, numbers.Integral) and side >= 0 for side in sides):
