@@ -292,8 +292,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         self._leave_sharding_to_accelerate()
         if not self._has_state:
             self._follow_lightning()
-        planner = self._schedule.begin()
-        for number, step in enumerate(planner()):
+        for number, step in enumerate(self._schedule.begin()):
             *others, last = step.positions.tolist()
             yield from others
             uses_epoch_up = number == 0

@@ -21,8 +21,7 @@ from anyrec.loading.groups import OpGroups
 from anyrec.loading.schedule import BatchPlan, Sampler
 from anyrec.order import uniform
 from anyrec.schema import Absent, Array, Column, Columns, columns_of
-from anyrec.sources.base import Source, as_python_numbers, decode_batch, each_or_error, picked
-from anyrec.sources.mapped import Mapped, before_maps
+from anyrec.sources.base import Source, as_dict, as_python_numbers, decode_batch, each_or_error, rows_of
 from anyrec.threads import SERIAL, Pool
 
 PLAIN = frozenset([int, float, str, bytes])
@@ -102,8 +101,7 @@ def _unflatten(leaves: Iterable[Any]) -> TupleBatch:
 @cache
 def _register_with_torch() -> None:
     pytree = sys.modules["torch.utils._pytree"]
-    register = getattr(pytree, "register_pytree_node", None) or pytree._register_pytree_node  # renamed in torch 2.2
-    register(TupleBatch, _flatten, lambda leaves, _: _unflatten(leaves))
+    pytree.register_pytree_node(TupleBatch, _flatten, lambda leaves, _: _unflatten(leaves))
 
 
 @cache
@@ -271,6 +269,10 @@ class BatchBuilder:
         for function in (*self.source.info.maps, *self.groups.functions.values()):
             function.begin()
 
+    def seeds_maps(self) -> bool:
+        """Tell whether the dataset's own functions are seeded, for which they take one sample at a time."""
+        return self.seeds_globals or any(function.generators for function in self.source.info.maps)
+
     def build(self, plan: BatchPlan, pool: Pool, fetched: Columns | None = None) -> BuiltBatch:
         """Fetch the plan's samples unless they are given, decode them, and apply the ops."""
         positions = plan.positions
@@ -322,19 +324,19 @@ class BatchBuilder:
 
     def _fetch(self, plan: BatchPlan, positions: Array, pool: Pool, fetched: Columns | None) -> Columns:
         source = self.source
-        stored = before_maps(source)
+        stored = source.before_maps()
         if not stored.info.is_mapped:
             fetched = fetched or stored.fetch(positions, None, pool)
         if fetched is not None and stored is source:
             return fetched
 
         def fetch(rows: Array, pool: Pool = pool) -> Columns:
-            if fetched is None or not isinstance(source, Mapped):
+            if fetched is None:
                 return source.fetch(positions[rows], None, pool)
-            own = {name: picked(column, rows) for name, column in fetched.items()}
-            return source.fetch_from(own, positions[rows], pool)
+            samples = source.samples_from(rows_of(fetched, rows), positions[rows], pool)
+            return columns_of(list(map(as_dict, samples)))
 
-        if not self.seeds_globals and not any(function.generators for function in source.info.maps):
+        if not self.seeds_maps():
             return fetch(np.arange(len(positions)))
         draws = uniform(MAPS, self.seed, plan.epoch, plan.slots).tolist()
 

@@ -2,12 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
 from functools import partial
 from itertools import chain, count, islice, takewhile, tee
 from types import SimpleNamespace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,13 +23,11 @@ from anyrec.loading.windows import (
     WINDOWS_AHEAD,
     Blocks,
     Fetched,
-    Layout,
+    Lanes,
     fetch_in_windows,
-    from_windows,
 )
 from anyrec.ops import Normalize
 from anyrec.sources.base import LIGHT_SAMPLE, blocks_of, window_size
-from anyrec.sources.mapped import before_maps
 from anyrec.threads import SERIAL, BufferPool, Pool, in_turn, usable_cores
 
 BATCHES_AHEAD = 3
@@ -40,7 +38,6 @@ LARGE_BATCH = 32 << 20  # in bytes; one fewer of these is made ahead
 
 log = logging.getLogger("anyrec")
 
-Item = TypeVar("Item")
 Results = list[BuiltBatch | Exception]
 
 
@@ -119,7 +116,7 @@ class Loader:
         self.batch_size = batch_size
         self.threads = threads
         self._source = dataset.source
-        self._stored = before_maps(dataset.source)  # from which windows are fetched
+        self._stored = dataset.source.before_maps()  # from which windows are fetched
         self._on_error = on_error
         self._with_index = with_index
         self._window_bytes = window_bytes
@@ -127,7 +124,6 @@ class Loader:
         self._groups = OpGroups(ops or {}, dataset.source)
         self._tally = Tally(dataset.source, max_bad_share, self._groups.pictures)
         self._finishing = Finishing(transform, dict(pad or {}), collate)
-        self.workers = self._default_workers() if workers is None else int(workers)
         self._take_over_normalising()
         if shuffle == "blocks" and sampler is None:
             share = min(window_bytes // (1 + WINDOWS_AHEAD), MAX_WINDOW_BYTES)
@@ -142,25 +138,38 @@ class Loader:
             drop_last=drop_last,
             dataset=dataset.source,
         )
+        self._choose_way(workers)
         if world_size != "auto":
             self._check_batches()
 
-    @property
-    def _has_transforms(self) -> bool:
-        return self._groups.has_transforms or self._finishing.transform is not None
+    def _choose_way(self, workers: int | None) -> None:
+        """Settle where the batches are made, and how many at a time. None of it changes them."""
+        cost = self._source.cost
+        has_transforms = self._groups.has_transforms or self._finishing.transform is not None
+        has_callables = self._groups.has_callables or self._source.info.is_mapped or self._finishing.collate is not None
+        if workers is None:
+            workers = 0
+            cores = self.threads or usable_cores()
+            is_bound = cost.holds_gil and len(self._source) >= WORTH_A_FORK and not has_callables
+            if has_transforms or (is_bound and cores > 1):
+                from anyrec.loading.workers import can_fork
 
-    @property
-    def _has_callables(self) -> bool:
-        return self._groups.has_callables or self._source.info.is_mapped or self._finishing.collate is not None
-
-    def _default_workers(self) -> int:
-        cores = self.threads or usable_cores()
-        is_bound = self._source.cost.holds_gil and len(self._source) >= WORTH_A_FORK and not self._has_callables
-        if not (self._has_transforms or (is_bound and cores > 1)):
-            return 0
-        from anyrec.loading.workers import can_fork
-
-        return cores * can_fork()
+                workers = cores * can_fork()
+        self.workers = int(workers)
+        self._seeds_globals = bool(workers) or has_transforms
+        # Making a light batch is mostly small steps that hold the GIL.
+        self._is_light = cost.sample_bytes < LIGHT_SAMPLE and not (cost.remote or has_callables or has_transforms)
+        self._per_task = 1
+        if self._is_light:
+            self._per_task = max(1, (SAMPLES_PER_MESSAGE if workers else SAMPLES_PER_TASK) // self.batch_size)
+        self._ahead = BATCHES_AHEAD
+        if self._seeds_globals or (self.threads == 1 and has_callables):
+            self._ahead = 0  # the user's functions run in the loop's own thread, so a global seed repeats their draws
+        elif self.batch_size * cost.sample_bytes > LARGE_BATCH:
+            self._ahead -= 1
+        # Workers read for themselves, unless each would then read every chunk.
+        is_in_blocks = isinstance(self._schedule.sampler, Blocks)
+        self._reads_windows = self._stored.cost.prefers_bulk_reads or (is_in_blocks and not workers)
 
     def _take_over_normalising(self) -> None:
         """Let a subclass do what numpy cannot, or what a device does better."""
@@ -240,9 +249,18 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self._check_batches()
-        planner = self._schedule.begin()
-        builder = self._builder()
-        plans, planned = tee(planner())
+        plans, planned = tee(self._schedule.begin())
+        builder = BatchBuilder(  # anew, as a restored state may have changed the sampler, and a launcher the ranks
+            self._source,
+            self._groups,
+            self._finishing,
+            self._schedule.sampler,
+            self._schedule.seed,
+            skips_errors=self._on_error == "skip",
+            with_index=self._with_index,
+            marks_padding=self._marks_padding(),
+            seeds_globals=self._seeds_globals,
+        )
         if self.workers:
             results = self._from_workers(builder, planned)
         else:
@@ -256,9 +274,6 @@ class Loader:
                 yield self._deliver(built)
 
     def _from_threads(self, builder: BatchBuilder, plans: Iterator[BatchPlan]) -> Generator[Results, None, None]:
-        depth = BATCHES_AHEAD
-        if self.batch_size * self._source.cost.sample_bytes > LARGE_BATCH:
-            depth -= 1
         turn = threading.Lock()
         # Each batch has a thread that fetches it and shares its decoding out among the others.
         with Pool(self.threads, self._spare) as pool, Pool(BATCHES_AHEAD) as builders, Pool(WINDOWS_AHEAD) as reader:
@@ -271,11 +286,11 @@ class Loader:
                     results = _build(builder, steps, pool)
                 return self._prepared(results)
 
-            tasks = self._in_tasks(self._steps(plans, pool, reader))
-            if builder.seeds_globals:
-                yield from map(build, tasks)
+            tasks = self._in_tasks(self._steps(builder, plans, pool, reader))
+            if self._ahead:
+                yield from builders.prefetch(build, tasks, self._ahead)
             else:
-                yield from self._prefetch(builders, build, tasks, depth)
+                yield from map(build, tasks)
 
     def _from_workers(self, builder: BatchBuilder, plans: Iterator[BatchPlan]) -> Generator[Results, None, None]:
         from anyrec.loading.workers import Workers
@@ -287,10 +302,7 @@ class Loader:
                 yield from self._from_threads(builder, plans)
                 return
             with Pool(self.threads) as pool, Pool(WINDOWS_AHEAD) as reader, Pool(1) as receiver:
-                steps: Iterator[Fetched] = ((plan, None) for plan in plans)
-                if self._stored.cost.prefers_bulk_reads:  # one window serves all, or each would read every chunk
-                    steps = self._steps(plans, pool, reader)
-                results = workers.results(self._in_tasks(steps))
+                results = workers.results(self._in_tasks(self._steps(builder, plans, pool, reader)))
                 while_training = receiver.prefetch(lambda _: self._prepared(next(results, [])), count(), 1)
                 try:
                     yield from takewhile(bool, while_training)
@@ -299,68 +311,19 @@ class Loader:
         finally:
             workers.stop()  # also if Ctrl-C came just before the call above
 
-    @property
-    def _is_light(self) -> bool:
-        """Whether making a batch is mostly small steps that hold the GIL."""
-        cost = self._source.cost
-        return cost.sample_bytes < LIGHT_SAMPLE and not (cost.remote or self._has_callables or self._has_transforms)
+    def _in_tasks(self, steps: Iterator[Fetched]) -> Iterator[list[Fetched]]:
+        return iter(lambda: list(islice(steps, self._per_task)), [])
 
-    def _in_tasks(self, steps: Iterator[Item]) -> Iterator[list[Item]]:
-        per_task = 1
-        if self._is_light:
-            per_task = max(1, (SAMPLES_PER_MESSAGE if self.workers else SAMPLES_PER_TASK) // self.batch_size)
-        return iter(lambda: list(islice(steps, per_task)), [])
-
-    def _steps(self, plans: Iterator[BatchPlan], pool: Pool, reader: Pool) -> Iterator[Fetched]:
-        pool = pool.without_reuse()  # spare windows would lie outside the budget
-        holds_generators = any(function.generators for function in self._stored.info.maps)
-        seeds_maps = self._stored.info.is_mapped and (self.workers or self._has_transforms or holds_generators)
-        order = self._blocks()
-        if order is not None:
-            fetch = partial(self._stored.fetch, fields=None, pool=pool)
-            ahead = partial(reader.prefetch, depth=WINDOWS_AHEAD if self._stored.cost.remote else 1)
-            return from_windows(order, self.rank, self._schedule.seed, plans, fetch, ahead)
-        if self._stored.cost.prefers_bulk_reads and not seeds_maps:
-            return fetch_in_windows(
-                self._stored, plans, self.batch_size, self._window_bytes, pool, partial(self._prefetch, reader, depth=1)
-            )
-        return ((plan, None) for plan in plans)
-
-    def _blocks(self) -> Blocks | None:
-        """Return the order if its windows can be fetched whole, which they cannot be after a resume on other ranks."""
-        order = self._schedule.sampler
-        if not isinstance(order, Blocks) or order.layout[1:] != order.current()[1:] or self._stored.info.is_mapped:
-            return None
-        cost = self._stored.cost
-        if cost.sample_bytes > cost.order_bytes and 2 * order.layout.window * cost.sample_bytes > self._window_bytes:
-            return None  # decoded, two windows would burst the budget, so they are fetched some batches at a time
-        return order
+    def _steps(self, builder: BatchBuilder, plans: Iterator[BatchPlan], pool: Pool, reader: Pool) -> Iterator[Fetched]:
+        if not self._reads_windows or (self._stored.info.is_mapped and builder.seeds_maps()):
+            return ((plan, None) for plan in plans)
+        return fetch_in_windows(self._stored, self._schedule, plans, self._window_bytes, pool, reader)
 
     def _prepared(self, results: Results) -> Results:
         return [
             built if isinstance(built, Exception) else built._replace(batch=self._prepare(built.batch))
             for built in results
         ]
-
-    def _builder(self) -> BatchBuilder:
-        """Return the builder for an epoch. A restored state may have changed the sampler, and a launcher the ranks."""
-        return BatchBuilder(
-            self._source,
-            self._groups,
-            self._finishing,
-            self._schedule.sampler,
-            self._schedule.seed,
-            skips_errors=self._on_error == "skip",
-            with_index=self._with_index,
-            marks_padding=self._marks_padding(),
-            seeds_globals=bool(self.workers) or self._has_transforms,
-        )
-
-    def _prefetch(self, pool: Pool, job: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Iterator[Any]:
-        """With threads=1 the user's functions run in the loop's own thread, so a global seed repeats their draws."""
-        if self.threads == 1 and self._has_callables:
-            return map(job, items)
-        return pool.prefetch(job, items, depth)
 
     def _prepare(self, batch: Any) -> Any:
         """Let a subclass change a batch on a thread, ahead of the consumer."""
@@ -376,8 +339,8 @@ class Loader:
         return items
 
 
-def _layout(window: int, batch_size: int, rank: int | None, world_size: WorldSize) -> Layout:
-    return Layout(window, resolve(rank, world_size).world_size, int(batch_size))
+def _layout(window: int, batch_size: int, rank: int | None, world_size: WorldSize) -> Lanes:
+    return Lanes(window, resolve(rank, world_size).world_size, int(batch_size))
 
 
 def _build(builder: BatchBuilder, steps: list[Fetched], pool: Pool) -> Results:

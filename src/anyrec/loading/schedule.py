@@ -3,16 +3,14 @@
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from anyrec.errors import UsageError
-from anyrec.keys import offsets_of
 from anyrec.lazy import cached_property
 from anyrec.order import below, hashed, permuted
 from anyrec.schema import Array, evenly_spaced
@@ -58,13 +56,8 @@ def _traced(source: Source, positions: Array) -> Array:
     if isinstance(source, Selected):
         return _traced(source.inner, source.indices[positions])
     if isinstance(source, ConcatSource):
-        bounds = offsets_of([len(part) for part in source.sources])
-        owners = bounds.searchsorted(positions, "right") - 1
-        numbers = np.empty(len(positions), np.uint64)
-        for owner in np.unique(owners).tolist():
-            own = owners == owner
-            numbers[own] = _traced(source.sources[owner], positions[own] - bounds[owner])
-        return numbers
+        shares, order = source.split(positions)
+        return np.concatenate([_traced(part, share) for part, share in shares])[order]
     if isinstance(source, View) and not isinstance(source, WithOptions):
         return _traced(source.inner, positions)
     return hashed(int(fingerprint(source), 16), positions)
@@ -189,9 +182,6 @@ class BatchPlan(NamedTuple):
     used: int  # the slots that they use in this step
 
 
-Planner = Callable[[], Iterator[BatchPlan]]
-
-
 class Schedule:
     """A step takes the next `world_size * batch_size` slots, and each rank an equal run of them."""
 
@@ -241,8 +231,8 @@ class Schedule:
     def __len__(self) -> int:
         return len(self._starts(0))
 
-    def begin(self) -> Planner:
-        """Return a function that yields the steps that are left of the coming epoch."""
+    def begin(self) -> Iterator[BatchPlan]:
+        """Return the steps that are left of the coming epoch."""
         place = self.place
         if self._left_early and place.world_size > 1:
             raise UsageError(
@@ -259,7 +249,7 @@ class Schedule:
         if first and not starts:
             self._start = (epoch + 1, 0)
             self._restored = None
-        return partial(self._steps, epoch, starts, place)
+        return self._steps(epoch, starts, place)
 
     def _steps(self, epoch: int, starts: range, place: RankInfo) -> Iterator[BatchPlan]:
         count = len(self.sampler)

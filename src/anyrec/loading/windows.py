@@ -7,8 +7,9 @@ and the samples are shuffled within each.
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import chain, islice, tee
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,16 +17,16 @@ import xxhash
 from anyrec.errors import DataError
 from anyrec.keys import offsets_of
 from anyrec.lazy import cached_property
-from anyrec.loading.schedule import BatchPlan, Sampler
+from anyrec.loading.schedule import BatchPlan, Sampler, Schedule
 from anyrec.order import permuted
-from anyrec.schema import Absent, Array, Columns
-from anyrec.sources.base import Source, joined, picked, window_size
+from anyrec.schema import Array, Columns
+from anyrec.sources.base import Source, end_to_end, joined, rows_of, window_size
 from anyrec.threads import Pool
 
 DEFAULT_WINDOW_BYTES = 10**9
 
 Fetched = tuple[BatchPlan, Columns | None]  # a step, with its columns if a window has fetched them
-Ahead = Callable[[Callable[[Any], Any], Any], Iterator[Any]]  # like `map`, but one item ahead
+Window = Callable[[], Array]  # gives its positions, on the thread that reads them
 
 MAX_WINDOW_BYTES = 256 << 20
 WINDOWS_AHEAD = 2  # from a server, one window's requests can take longer than decoding it
@@ -33,33 +34,62 @@ _DESCRIPTION = re.compile(r"blocks \w+ in windows of (\d+), for ([1-9]\d*) ranks
 
 
 def fetch_in_windows(
-    source: Source, plans: Iterator[BatchPlan], batch_size: int, budget: int, pool: Pool, ahead: Ahead
+    source: Source, schedule: Schedule, plans: Iterator[BatchPlan], budget: int, pool: Pool, reader: Pool
 ) -> Iterator[Fetched]:
-    """Yield each step with its own columns."""
-    size, overlaps = window_plan(source, batch_size, budget)
+    """Yield each step with its columns, or with None to fetch its own."""
+    pool = pool.without_reuse()  # spare windows would lie outside the budget
 
-    def fetch(window: list[BatchPlan]) -> tuple[list[BatchPlan], Columns | None]:
+    def fetch(window: Window) -> tuple[Array, Columns | None]:
+        positions = window()
         try:
-            return window, source.fetch(np.concatenate([plan.positions for plan in window]), None, pool)
+            return positions, source.fetch(positions, None, pool)
         except DataError:
-            return window, None  # fetched one by one, the batches before the damage still arrive
+            return positions, None  # fetched one by one, the other batches still arrive
 
-    windows = iter(lambda: list(islice(plans, size)), [])
-    if overlaps:
-        fetched = ahead(fetch, windows)
-    else:
-        fetched = map(fetch, windows)
-    for window, columns in fetched:
-        start = 0
-        for plan in window:
-            part = start + np.arange(len(plan.slots))
-            start += len(part)
-            yield plan, columns and {name: picked(column, part) for name, column in columns.items()}
-        del columns  # before the next window is fetched
+    order = schedule.sampler
+    windows: Iterator[Window] = iter([])
+    ahead = 0
+    if isinstance(order, Blocks) and order.is_read_whole(source, budget):
+        firsts = list(islice(plans, 1))
+        plans = chain(firsts, plans)
+        windows = (window for first in firsts for window in order.windows(first, schedule.place.rank, schedule.seed))
+        ahead = WINDOWS_AHEAD if source.cost.remote else 1
+    elif source.cost.prefers_bulk_reads:
+        size, ahead = window_plan(source, schedule.batch_size, budget)
+        plans, planned = tee(plans)
+        groups = iter(lambda: [plan.positions for plan in islice(planned, size)], [])
+        windows = (partial(np.concatenate, group) for group in groups)
+    if not ahead or (source.info.is_mapped and pool.threads == 1):  # the user's functions stay in the loop's thread
+        return _cut_into_steps(map(fetch, windows), plans)
+    return _cut_into_steps(reader.prefetch(fetch, windows, ahead), plans)
 
 
-def window_plan(source: Source, batch_size: int, budget: int = DEFAULT_WINDOW_BYTES) -> tuple[int, bool]:
-    """Return the batches in a window, and whether the next is read while one is used, which halves their number.
+def _cut_into_steps(windows: Iterator[tuple[Array, Columns | None]], plans: Iterator[BatchPlan]) -> Iterator[Fetched]:
+    """The windows hold the steps' samples end to end. A last step that the ranks share out anew may want others."""
+    positions: Array = np.empty(0, np.int64)
+    columns = None
+    used = 0
+    for plan in plans:
+        parts = []
+        wanted = plan.positions
+        while len(wanted):
+            if used == len(positions):
+                columns = None  # before the next window is fetched
+                positions, columns = next(windows, (wanted, None))
+                used = 0
+            rows = np.arange(used, min(used + len(wanted), len(positions)))
+            if columns is not None and np.array_equal(positions[rows], wanted[: len(rows)]):
+                parts.append((rows_of(columns, rows), len(rows)))
+            used += len(rows)
+            wanted = wanted[len(rows) :]
+        if sum(count for _, count in parts) < len(plan.positions):
+            yield plan, None
+        else:
+            yield plan, end_to_end(parts, joined)
+
+
+def window_plan(source: Source, batch_size: int, budget: int = DEFAULT_WINDOW_BYTES) -> tuple[int, int]:
+    """Return the batches in a window, and the windows that are read while one is used, which share the budget.
 
     A window that touches most chunks costs the same whatever its size, so it takes the whole budget.
     """
@@ -69,8 +99,8 @@ def window_plan(source: Source, batch_size: int, budget: int = DEFAULT_WINDOW_BY
     batches = window_size(batch_size * cost.sample_bytes, budget, most=None)
     touched = batches * batch_size * max(cost.samples_per_chunk.values(), default=0)
     if touched >= len(source):
-        return batches, False
-    return max(1, batches // 2), True
+        return batches, 0
+    return max(1, batches // 2), 1
 
 
 def read_overhead(source: Source) -> float:
@@ -79,7 +109,7 @@ def read_overhead(source: Source) -> float:
     return max(1, min(shared, len(source) * source.cost.sample_bytes / DEFAULT_WINDOW_BYTES))
 
 
-class Layout(NamedTuple):
+class Lanes(NamedTuple):
     """What the order depends on, besides the blocks."""
 
     window: int  # in samples
@@ -99,8 +129,8 @@ class Blocks(Sampler):
     """Gives every sample once in an epoch, so that each block is needed for one window only."""
 
     bounds: Array
-    current: Callable[[], Layout]
-    saved: Layout | None = None  # of a state, until its epoch is over
+    current: Callable[[], Lanes]
+    saved: Lanes | None = None  # of a state, until its epoch is over
 
     def __post_init__(self) -> None:
         self.dataset_size = int(self.bounds[-1])
@@ -110,7 +140,7 @@ class Blocks(Sampler):
         return self.dataset_size
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> Lanes:
         """The layout of the coming epoch."""
         return self.saved or self.current()
 
@@ -125,7 +155,7 @@ class Blocks(Sampler):
         found = _DESCRIPTION.fullmatch(str(description))
         if not found:
             return self
-        return replace(self, saved=Layout(*map(int, found.groups())))
+        return replace(self, saved=Lanes(*map(int, found.groups())))
 
     def afresh(self) -> Sampler:
         return replace(self, saved=None) if self.saved else self
@@ -145,7 +175,7 @@ class Blocks(Sampler):
         self._last = (seed, epoch, layout), found
         return found
 
-    def places(self, slots: Array, seed: int, epoch: int) -> tuple[Array, Array]:
+    def _places(self, slots: Array, seed: int, epoch: int) -> tuple[Array, Array]:
         """Return each slot's window, and its place in that."""
         _, world_size, batch_size = self.layout
         found = self._epoch(seed, epoch)
@@ -155,67 +185,34 @@ class Blocks(Sampler):
         windows = found.windows.searchsorted(along, "right") - 1
         return windows, along - found.windows[windows]
 
-    def members(self, window: int, seed: int, epoch: int, places: Array | None = None) -> Array:
-        """Return the positions at these places of a window, or at all."""
+    def _members(self, window: int, seed: int, epoch: int, places: Array) -> Array:
+        """Return the positions at these places of a window."""
         found = self._epoch(seed, epoch)
         start, end = found.windows[window : window + 2].tolist()
-        if places is None:
-            places = np.arange(end - start)
         along = start + permuted(places, end - start, seed, epoch, window)
         blocks = found.bounds.searchsorted(along, "right") - 1
         positions: Array = found.starts[blocks] + along - found.bounds[blocks]
         return positions
 
     def positions(self, slots: Array, seed: int, epoch: int) -> Array:
-        windows, places = self.places(slots, seed, epoch)
+        windows, places = self._places(slots, seed, epoch)
         positions = np.empty(len(slots), np.int64)
         for window in np.unique(windows).tolist():
-            positions[windows == window] = self.members(window, seed, epoch, places[windows == window])
+            positions[windows == window] = self._members(window, seed, epoch, places[windows == window])
         return positions
 
-    def lane(self, rank: int, seed: int, epoch: int) -> range:
-        """Return the numbers of a rank's windows."""
-        found = self._epoch(seed, epoch)
-        return range(*found.windows.searchsorted(found.lanes[rank : rank + 2]).tolist())
+    def is_read_whole(self, source: Source, budget: int) -> bool:
+        """Tell whether each window can be fetched at once, which it cannot be after a resume on other ranks."""
+        if self.layout[1:] != self.current()[1:] or source.info.is_mapped:
+            return False
+        cost = source.cost  # decoded, two windows may burst the budget
+        return cost.sample_bytes <= cost.order_bytes or 2 * self.layout.window * cost.sample_bytes <= budget
 
-
-def from_windows(
-    order: Blocks, rank: int, seed: int, plans: Iterator[BatchPlan], fetch: Callable[[Array], Columns], ahead: Ahead
-) -> Iterator[Fetched]:
-    """Fetch each of a rank's windows once, and yield each step with its columns, or with None to fetch its own."""
-    held: dict[int, Columns | None] = {}
-    coming: Iterator[tuple[int, Columns | None]] | None = None
-    for plan in plans:
-        windows, places = order.places(plan.slots % len(order), seed, plan.epoch)
-        lane = order.lane(rank, seed, plan.epoch)
-        needed = np.unique(windows).tolist()
-        if plan.padding.any() or needed[0] not in lane or needed[-1] not in lane:  # the last step is shared out anew
-            yield plan, None
-            continue
-        if coming is None:
-
-            def read(window: int, epoch: int = plan.epoch) -> Columns | None:
-                try:
-                    return fetch(order.members(window, seed, epoch))
-                except DataError:
-                    return None  # fetched one by one, the other batches still arrive
-
-            left = range(needed[0], lane.stop)
-            coming = zip(left, ahead(read, left), strict=True)
-        held = {window: columns for window, columns in held.items() if window >= needed[0]}
-        while needed[-1] not in held:
-            held.update([next(coming)])
-        yield plan, _batch([(held[window], places[windows == window]) for window in needed])
-
-
-def _batch(parts: list[tuple[Columns | None, Array]]) -> Columns | None:
-    found = [(columns, places) for columns, places in parts if columns is not None]
-    if len(found) < len(parts):
-        return None
-    names = dict.fromkeys(name for columns, _ in found for name in columns)
-    return {
-        name: joined(
-            [picked(columns[name], at) if name in columns else [Absent.FIELD] * len(at) for columns, at in found]
-        )
-        for name in names
-    }
+    def windows(self, first: BatchPlan, rank: int, seed: int) -> Iterator[Window]:
+        """Yield what is left of a rank's lane, from this step on."""
+        found = self._epoch(seed, first.epoch)
+        (start,), (place,) = self._places(first.slots[:1] % len(self), seed, first.epoch)
+        for window in range(start, found.windows.searchsorted(found.lanes[rank + 1])):
+            places = np.arange(place, found.windows[window + 1] - found.windows[window])
+            yield partial(self._members, window, seed, first.epoch, places)
+            place = 0

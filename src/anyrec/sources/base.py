@@ -19,6 +19,7 @@ from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.threads import SERIAL, Pool
 
 _ABSENT = Absent.FIELD  # looking up an enum's member is slow
+_UNLISTED = Field("object")  # a field that only some records have
 
 Result = TypeVar("Result")
 
@@ -53,6 +54,28 @@ def picked(column: Column, index: Array) -> Column:
     return [column[at] for at in index.tolist()]
 
 
+def rows_of(columns: Columns, index: Array) -> Columns:
+    """Return the samples at these places."""
+    return {name: picked(column, index) for name, column in columns.items()}
+
+
+def end_to_end(parts: Sequence[tuple[Columns, int]], join: Callable[[list[Column]], Column]) -> Columns:
+    """Join batches, each given with its length. A field that one lacks is absent from its samples."""
+    if len(parts) == 1:
+        return parts[0][0]
+    names = dict.fromkeys(name for columns, _ in parts for name in columns)
+    return {name: join([columns.get(name, [_ABSENT] * count) for columns, count in parts]) for name in names}
+
+
+def as_dict(sample: Any) -> Mapping[str, Any]:
+    """Return a sample by its fields. A tuple's items are "0", "1", ..., and any other value is "value"."""
+    if isinstance(sample, tuple):
+        return {str(at): value for at, value in enumerate(sample)}
+    if isinstance(sample, Mapping):
+        return sample
+    return {"value": sample}
+
+
 def has_images(column: Column) -> bool:
     """Tell whether the column holds images that are not decoded yet."""
     return isinstance(column, list) and not UNDECODED.isdisjoint(map(type, column))
@@ -72,7 +95,7 @@ def decode_batch(
         if name not in columns:
             continue
         column = columns[name]
-        field = source.schema.get(name, Field("object"))
+        field = source.schema.get(name, _UNLISTED)
         if name in ops or has_images(column):
             decoder = ColumnDecoder(column, lambda at: source.location(positions[at]), ops.get(name, ()), name, field)
             # An image's type is its range, so 8 bits are not widened to stand beside 16.
@@ -285,6 +308,24 @@ class Source(ABC):
             pool: Threads for work that can be shared out.
         """
         return to_samples(self, self.fetch(positions, None, pool), positions, pool)
+
+    def before_maps(self) -> "Source":
+        """Return what the last calls of `map` are applied to, which can be read far ahead. Or else this source."""
+        return self
+
+    def samples_from(self, columns: Columns, positions: Array, pool: Pool) -> list[Any]:
+        """Do as `samples` does, without reading.
+
+        Args:
+            columns: What the source of `before_maps` has fetched for these positions.
+            positions: The samples to make.
+            pool: Threads for work that can be shared out.
+        """
+        samples = to_samples(self, columns, positions, pool)
+        fields = self.info.tuple_fields
+        if fields is None:
+            return samples
+        return [tuple(map(sample.get, fields)) for sample in samples]
 
     def column(self, field: str, pool: Pool) -> Column:
         """Return one field of every sample. An array may be shared and read-only.

@@ -15,7 +15,7 @@ from anyrec.keys import Lookup, as_bytes, offsets_of
 from anyrec.layouts.names import main_label, with_usual_roles
 from anyrec.lazy import cached_property
 from anyrec.schema import Absent, Array, Column, Columns, Field, Key, roles_of
-from anyrec.sources.base import Fields, Source, View, blocks_of, joined, picked, read_column, to_samples
+from anyrec.sources.base import Fields, Source, View, blocks_of, end_to_end, joined, picked, read_column, to_samples
 from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.sources.views import with_roles
 from anyrec.threads import Pool
@@ -61,7 +61,7 @@ class ConcatSource(Source):
     def __len__(self) -> int:
         return int(self._bounds[-1])
 
-    def _split(self, positions: Array) -> tuple[list[tuple[Source, Array]], Array]:
+    def split(self, positions: Array) -> tuple[list[tuple[Source, Array]], Array]:
         """Return each part's share of the positions, and the index that puts the shares back in order."""
         if len(positions) == 1:
             part, at = self._locate(positions.item())
@@ -74,18 +74,11 @@ class ConcatSource(Source):
         return [(self.sources[owners[start]], within[start:end]) for start, end in pairwise(cuts)], np.argsort(order)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
-        shares, order = self._split(positions)
+        shares, order = self.split(positions)
         if fields is None and self._drops_fields:
             fields = list(self.schema)
-        found = [self._fetch_from(part, share, fields, pool) for part, share in shares]
-        if len(found) == 1:
-            return found[0]
-        absent = [[Absent.FIELD] * len(share) for _, share in shares]
-        joined_columns = {}
-        for name in dict.fromkeys(name for columns in found for name in columns):
-            parts = [columns.get(name, default) for columns, default in zip(found, absent, strict=True)]
-            joined_columns[name] = _interleaved(parts, order, pool)
-        return joined_columns
+        found = [(self._fetch_from(part, share, fields, pool), len(share)) for part, share in shares]
+        return end_to_end(found, lambda parts: _interleaved(parts, order, pool))
 
     def _fetch_from(self, part: Source, positions: Array, fields: Fields, pool: Pool) -> Columns:
         lacking = self._lacking.get(part)
@@ -99,7 +92,7 @@ class ConcatSource(Source):
         return {name: columns[name] for name in names}
 
     def samples(self, positions: Array, pool: Pool) -> list[Any]:
-        shares, order = self._split(positions)
+        shares, order = self.split(positions)
         samples = [sample for part, share in shares for sample in self._samples_of(part, share, pool)]
         return [samples[at] for at in order.tolist()]
 

@@ -11,7 +11,7 @@ from anyrec.imaging.user_functions import UserFunction
 from anyrec.layouts.names import main_label, role_by_name
 from anyrec.lazy import cached_property
 from anyrec.schema import Array, Columns, Field, columns_of, evenly_spaced, field_of
-from anyrec.sources.base import Fields, Source, View, to_samples
+from anyrec.sources.base import Fields, Source, View, as_dict
 from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.threads import SERIAL, Pool
 
@@ -53,22 +53,14 @@ class Mapped(View):
         return [sample for part in parts for sample in part]
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
-        return columns_of([_as_dict(sample) for sample in self.samples(positions, pool)], fields)
+        return columns_of([as_dict(sample) for sample in self.samples(positions, pool)], fields)
 
-    def fetch_from(self, stored: Columns, positions: Array, pool: Pool) -> Columns:
-        """Do as `fetch` does, given the columns that `before_maps` of this source has for these positions."""
-        return columns_of(list(map(_as_dict, self._samples_from(stored, positions, pool))))
+    def before_maps(self) -> Source:
+        stored = self.inner.before_maps()
+        return self if stored.info.is_mapped else stored
 
-    def _samples_from(self, stored: Columns, positions: Array, pool: Pool) -> list[Any]:
-        if isinstance(self.inner, Mapped):
-            return self._applied(self.inner._samples_from(stored, positions, pool), pool)
-        if isinstance(self.inner, Numbered):
-            return self.samples(positions, pool)
-        samples = to_samples(self.inner, stored, positions, pool)
-        fields = self.inner.info.tuple_fields
-        if fields is None:
-            return self._applied(samples, pool)
-        return self._applied([tuple(map(sample.get, fields)) for sample in samples], pool)
+    def samples_from(self, columns: Columns, positions: Array, pool: Pool) -> list[Any]:
+        return self._applied(self.inner.samples_from(columns, positions, pool), pool)
 
     @cached_property
     def cost(self) -> ReadCost:
@@ -83,7 +75,7 @@ class Mapped(View):
                 continue
             tuple_fields = self.inner.info.tuple_fields
             if tuple_fields is None:
-                given = dict(_as_dict(sample))  # a copy, as the function may change its argument
+                given = dict(as_dict(sample))  # a copy, as the function may change its argument
             else:
                 given = dict(zip(tuple_fields, sample, strict=True))
             yield Probe(given, self.function(sample))
@@ -104,7 +96,7 @@ class Mapped(View):
     @cached_property
     def schema(self) -> dict[str, Field]:  # type: ignore[override]
         schema = {}
-        for name, value in _as_dict(self._first.result).items():
+        for name, value in as_dict(self._first.result).items():
             field = field_of([value])
             origin = self._origin(name, value)
             old = self.inner.schema.get(origin, field)
@@ -129,7 +121,7 @@ class Mapped(View):
     def _carries(self, names: set[str], old: str, positions: Array, num_classes: int) -> bool:
         """Tell whether one of these fields has the labels of `old` in all these samples."""
         for given, result in self._probes(positions):
-            values = _as_dict(result)
+            values = as_dict(result)
             names = {name for name in names if _is_label(_as_array(values.get(name)), given.get(old), num_classes)}
             if not names:
                 return False
@@ -186,16 +178,11 @@ class Numbered(Source):
     def samples(self, positions: Array, pool: Pool) -> list[Any]:
         return list(positions.tolist())
 
+    def samples_from(self, columns: Columns, positions: Array, pool: Pool) -> list[Any]:
+        return self.samples(positions, pool)
+
     def identity(self) -> object:
         return self._kind, self._count
-
-
-def before_maps(source: Source) -> Source:
-    """Return what a source's last maps are applied to, which can be read far ahead. Or else the source itself."""
-    inner = source
-    while isinstance(inner, Mapped):
-        inner = inner.inner
-    return source if inner.info.is_mapped else inner
 
 
 def _label_field(source: Source) -> str | None:
@@ -222,11 +209,3 @@ def _as_array(value: Any) -> Array:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError):  # ragged lists, and tensors that numpy may not read
         return np.empty(0)
-
-
-def _as_dict(sample: Any) -> Mapping[str, Any]:
-    if isinstance(sample, tuple):
-        return {str(at): value for at, value in enumerate(sample)}
-    if isinstance(sample, Mapping):
-        return sample
-    return {"value": sample}

@@ -93,7 +93,7 @@ class Tupled(View):
         return self.inner.fetch(positions, fields, pool)
 
     def samples(self, positions: Array, pool: Pool) -> list[Any]:
-        return [tuple(sample.get(name) for name in self._fields) for sample in super().samples(positions, pool)]
+        return self.samples_from(self.fetch(positions, None, pool), positions, pool)
 
     def column(self, field: str, pool: Pool) -> Column:
         return self.inner.column(field, pool)
@@ -135,11 +135,7 @@ class WithRoles(View):
     def samples(self, positions: Array, pool: Pool) -> list[Any]:
         if self.info.is_mapped or not self._modes:
             return self.inner.samples(positions, pool)
-        samples = super().samples(positions, pool)
-        tuple_fields = self.info.tuple_fields
-        if tuple_fields is None:
-            return samples
-        return [tuple(map(sample.get, tuple_fields)) for sample in samples]
+        return self.samples_from(self.fetch(positions, None, pool), positions, pool)
 
 
 def with_roles(source: Source, roles: Mapping[str, Role | None]) -> Source:
