@@ -1,13 +1,16 @@
 """Files on a server, read by concurrent, merged range requests."""
 
 import enum
+import inspect
 import io
 import logging
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
@@ -16,16 +19,21 @@ from anyrec.lazy import cached_property
 from anyrec.redaction import links_of, url_name
 from anyrec.storage import workarounds
 from anyrec.storage.file import File, Stream
-from anyrec.storage.filesystems import StorageOptions, file_system, is_http, with_retries
-from anyrec.storage.workarounds import Span, get_info, get_ranges
+from anyrec.storage.filesystems import CONNECTIONS, StorageOptions, file_system, is_http, with_retries
+from anyrec.threads import is_pool_thread, result_of
 
 MERGED_GAP = 128 << 10  # fetching this much that nobody wants costs less than another request
 REQUEST_BYTES = 4 << 20
 ROUND_BYTES = 256 << 20
 STREAM_BUFFER = 256 << 10
+HUB_THREADS = 16
 ABSENT_NAME = "anyrec-absent-4f1c9e7b"
 CONTENT_TAGS = ("ETag", "etag", "generation", "blob_id")
 TIME_TAGS = ("Last-Modified", "LastModified", "last_modified", "mtime", "updated", "created")
+
+Result = TypeVar("Result")
+Span = tuple[int, int]
+Replies = dict[Span, bytes | Exception]
 
 log = logging.getLogger("anyrec")
 
@@ -153,7 +161,7 @@ class RemoteFile(File):
         def fetch_missing() -> None:
             workarounds.collect_if_due()
             failure = None
-            replies = get_ranges(system, path, [span for span in spans if span not in found])
+            replies = _get_ranges(system, path, [span for span in spans if span not in found])
             for (start, end), reply in replies.items():
                 if isinstance(reply, Exception):
                     failure = reply
@@ -242,3 +250,100 @@ def _rounds(requests: Iterator[Request]) -> Iterator[dict[Span, list[Segment]]]:
             size = 0
     if chosen:
         yield chosen
+
+
+def get_info(system: Any, path: str) -> dict[str, Any]:
+    """Return the file system's description of a path."""
+    if _is_async(system.info):
+        return dict(_on_loop(system, system._info(path)))
+    return dict(_on_thread(lambda: system.info(path)))
+
+
+def _get_ranges(system: Any, path: str, spans: Sequence[Span]) -> Replies:
+    """Return the bytes or the error of each span. After many errors in a row, the rest are not asked for."""
+    if _is_async(system.cat_file):
+        return _on_loop(system, _concurrently(system, path, spans))
+    if system.protocol == "hf":  # of other blocking file systems, it is unknown whether threads can share them
+        return _on_threads(system, path, list(spans))
+    return _on_thread(lambda: _in_turn(system, path, spans))
+
+
+def _is_async(method: Callable[..., Any]) -> bool:
+    """Tell whether a method wraps a coroutine. `async_impl` would not do: wrappers inherit it without having any."""
+    return inspect.iscoroutinefunction(inspect.unwrap(method))
+
+
+def _on_loop(system: Any, request: Coroutine[Any, Any, Result]) -> Result:
+    import asyncio
+
+    return result_of(asyncio.run_coroutine_threadsafe(request, system.loop))
+
+
+def _on_thread(request: Callable[[], Result]) -> Result:
+    if not is_pool_thread():
+        return request()
+    return result_of(_started(request))
+
+
+def _on_threads(system: Any, path: str, spans: list[Span]) -> Replies:
+    waiting = iter(spans)
+    try:
+        futures = [_started(lambda: _in_turn(system, path, waiting)) for _ in spans[:HUB_THREADS]]
+        return {span: reply for future in futures for span, reply in result_of(future).items()}
+    finally:
+        spans.clear()  # which ends the threads that are left behind
+
+
+def _started(request: Callable[[], Result]) -> Future[Result]:
+    """Run a blocking call on a daemon thread, which can be left behind though not cancelled."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(request())
+        except BaseException as error:
+            future.set_exception(error)
+
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+async def _concurrently(system: Any, path: str, spans: Sequence[Span]) -> Replies:
+    import asyncio
+
+    replies: Replies = {}
+    waiting = iter(spans)
+    failures_in_a_row = 0
+
+    async def fetch() -> None:
+        nonlocal failures_in_a_row
+        for start, end in waiting:
+            try:
+                replies[start, end] = await system._cat_file(path, start=start, end=end)
+                failures_in_a_row = 0
+            except Exception as error:
+                replies[start, end] = error
+                failures_in_a_row += 1
+            if failures_in_a_row >= CONNECTIONS:
+                return
+
+    await asyncio.gather(*(fetch() for _ in spans[:CONNECTIONS]))
+    return replies
+
+
+def _in_turn(system: Any, path: str, spans: Iterable[Span]) -> Replies:
+    from fsspec import AbstractFileSystem
+
+    replies: Replies = {}
+    has_own_way = type(system).cat_file is not AbstractFileSystem.cat_file
+    for start, end in spans:
+        try:
+            if has_own_way:
+                replies[start, end] = system.cat_file(path, start=start, end=end)
+            else:
+                replies[start, end] = workarounds.read_unbuffered(system, path, start, end)
+        except Exception as error:
+            replies[start, end] = error
+            break
+    return replies

@@ -9,32 +9,23 @@ The fork waits for locks that the child could never get, and the child lets go o
 import atexit
 import concurrent.futures.thread  # noqa: F401  Its hook has to run after ours, since a remote read needs its lock.
 import gc
-import inspect
 import logging  # noqa: F401  Its hook has to run after ours, since imports need its lock.
 import os
 import selectors
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
-from anyrec.storage.filesystems import CONNECTIONS
-from anyrec.threads import is_pool_thread, jobs, resting, result_of, sleep
+from anyrec.threads import jobs, resting, result_of, sleep
 
 MAX_WAIT = 20  # seconds
 MAX_WAIT_FOR_JOBS = 10
 
 _during_fork = threading.local()
-
-Result = TypeVar("Result")
-Span = tuple[int, int]
-Replies = dict[Span, bytes | Exception]
-
-HUB_THREADS = 16
 
 
 class _Pauses:
@@ -211,104 +202,7 @@ def _is_importing_for_us(frame: FrameType | None) -> bool:
 os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_after_in_child)
 
 
-def get_info(system: Any, path: str) -> dict[str, Any]:
-    """Return the file system's description of a path."""
-    if _is_async(system.info):
-        return dict(_on_loop(system, system._info(path)))
-    return dict(_on_thread(lambda: system.info(path)))
-
-
-def get_ranges(system: Any, path: str, spans: Sequence[Span]) -> Replies:
-    """Return the bytes or the error of each span. After many errors in a row, the rest are not asked for."""
-    if _is_async(system.cat_file):
-        return _on_loop(system, _concurrently(system, path, spans))
-    if system.protocol == "hf":  # of other blocking file systems, it is unknown whether threads can share them
-        return _on_threads(system, path, list(spans))
-    return _on_thread(lambda: _in_turn(system, path, spans))
-
-
-def _is_async(method: Callable[..., Any]) -> bool:
-    """Tell whether a method wraps a coroutine. `async_impl` would not do: wrappers inherit it without having any."""
-    return inspect.iscoroutinefunction(inspect.unwrap(method))
-
-
-def _on_loop(system: Any, request: Coroutine[Any, Any, Result]) -> Result:
-    import asyncio
-
-    return result_of(asyncio.run_coroutine_threadsafe(request, system.loop))
-
-
-def _on_thread(request: Callable[[], Result]) -> Result:
-    if not is_pool_thread():
-        return request()
-    return result_of(_started(request))
-
-
-def _on_threads(system: Any, path: str, spans: list[Span]) -> Replies:
-    waiting = iter(spans)
-    try:
-        futures = [_started(lambda: _in_turn(system, path, waiting)) for _ in spans[:HUB_THREADS]]
-        return {span: reply for future in futures for span, reply in result_of(future).items()}
-    finally:
-        spans.clear()  # which ends the threads that are left behind
-
-
-def _started(request: Callable[[], Result]) -> Future[Result]:
-    """Run a blocking call on a daemon thread, which can be left behind though not cancelled."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(request())
-        except BaseException as error:
-            future.set_exception(error)
-
-    future.set_running_or_notify_cancel()
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
-async def _concurrently(system: Any, path: str, spans: Sequence[Span]) -> Replies:
-    import asyncio
-
-    replies: Replies = {}
-    waiting = iter(spans)
-    failures_in_a_row = 0
-
-    async def fetch() -> None:
-        nonlocal failures_in_a_row
-        for start, end in waiting:
-            try:
-                replies[start, end] = await system._cat_file(path, start=start, end=end)
-                failures_in_a_row = 0
-            except Exception as error:
-                replies[start, end] = error
-                failures_in_a_row += 1
-            if failures_in_a_row >= CONNECTIONS:
-                return
-
-    await asyncio.gather(*(fetch() for _ in spans[:CONNECTIONS]))
-    return replies
-
-
-def _in_turn(system: Any, path: str, spans: Iterable[Span]) -> Replies:
-    from fsspec import AbstractFileSystem
-
-    replies: Replies = {}
-    has_own_way = type(system).cat_file is not AbstractFileSystem.cat_file
-    for start, end in spans:
-        try:
-            if has_own_way:
-                replies[start, end] = system.cat_file(path, start=start, end=end)
-            else:
-                replies[start, end] = _read_unbuffered(system, path, start, end)
-        except Exception as error:
-            replies[start, end] = error
-            break
-    return replies
-
-
-def _read_unbuffered(system: Any, path: str, start: int, end: int) -> bytes:
+def read_unbuffered(system: Any, path: str, start: int, end: int) -> bytes:
     """Read a range without fsspec's megabytes of readahead."""
     from fsspec.caching import BaseCache, MMapCache
 
