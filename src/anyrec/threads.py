@@ -32,9 +32,7 @@ RANKS_ON_NODE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRA
 POLL_SECONDS = 0.05
 
 _this_thread = threading.local()
-_exiting = threading.Event()
-# `atexit` would be too late: the interpreter first waits for the pools' threads.
-threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
+exiting = threading.Event()  # is set when the program ends
 
 
 class Abandoned(BaseException):
@@ -107,7 +105,7 @@ def sleep(seconds: float) -> None:
 
 def check_wanted() -> None:
     """End this thread's job if its pool is closing, or the program is."""
-    if is_pool_thread() and (_this_thread.closing.is_set() or _exiting.is_set()):
+    if is_pool_thread() and (_this_thread.closing.is_set() or exiting.is_set()):
         raise Abandoned
 
 

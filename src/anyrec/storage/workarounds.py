@@ -1,14 +1,12 @@
-"""What it takes to fork and to stop while libraries' threads run. Each part names its upstream cause.
+"""Cures hangs and crashes that other libraries cause, often by their private names. Each names its upstream cause.
 
-h5py holds its lock while it waits for that thread. If the collector ran there and found any h5py object, it would
-wait for the lock in turn. So automatic collection stops while a stream is open, and the readers collect instead.
-
-The fork waits for locks that the child could never get, and the child lets go of its parent's event loop.
+`tests/test_stalls.py`, `test_worker_starts.py` and `test_urls.py` fail without them.
 """
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  Its hook has to run after ours, since a remote read needs its lock.
 import gc
+import importlib
 import logging  # noqa: F401  Its hook has to run after ours, since imports need its lock.
 import os
 import selectors
@@ -17,15 +15,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
-from anyrec.threads import jobs, resting, result_of, sleep
+from anyrec.threads import exiting, jobs, resting, result_of, sleep
 
 MAX_WAIT = 20  # seconds
 MAX_WAIT_FOR_JOBS = 10
 
+# The packages besides Python's own that are imported only when a file needs them.
+IMPORTED_LATE = frozenset(
+    """aiobotocore aiohttp anyrec botocore cykooz_resizer fsspec google h5py huggingface_hub imagecodecs lmdb lz4
+    natsort numpy PIL pyarrow pycocotools rich s3fs scipy yaml""".split()  # noqa: SIM905
+)
+
 _during_fork = threading.local()
+
+# CPython joins the threads of `concurrent.futures` before it runs `atexit`, so one that waits for a server would keep
+# the program from ending.
+threading._register_atexit(exiting.set)  # type: ignore[attr-defined]
 
 
 class _Pauses:
@@ -40,9 +47,17 @@ _pauses = _Pauses()
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Stop automatic collection, and wait for one that is running on fsspec's thread."""
+    """Stop automatic collection while a remote stream is open, and wait for one that is running on fsspec's thread.
+
+    h5py holds its lock while it waits for that thread. A collector that found any h5py object there would wait for
+    the lock in turn. So the readers collect instead.
+    """
+    import asyncio
+
+    from fsspec.asyn import get_loop
+
     with stopped():
-        _wait_for_running_collection()
+        result_of(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), get_loop()))
         yield
 
 
@@ -74,26 +89,6 @@ def collect_if_due() -> None:
     thresholds = gc.get_threshold()
     if _pauses.holders and _pauses.was_enabled and 0 < thresholds[0] < counts[0]:
         gc.collect(max(generation for generation in range(3) if counts[generation] > thresholds[generation]))
-
-
-def _wait_for_running_collection() -> None:
-    import asyncio
-
-    from fsspec.asyn import get_loop
-
-    result_of(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), get_loop()))
-
-
-def _resume_in_child() -> None:
-    global _pauses
-    if _pauses.holders:
-        gc.freeze()
-    if _pauses.holders and _pauses.was_enabled:
-        gc.enable()
-    _pauses = _Pauses()
-
-
-os.register_at_fork(after_in_child=_resume_in_child)
 
 
 def when_at_rest(fork: Callable[[], None]) -> bool:
@@ -140,12 +135,18 @@ def _after() -> None:
 
 
 def _after_in_child() -> None:
+    global _pauses
+    if _pauses.holders:
+        gc.freeze()
+        if _pauses.was_enabled:
+            gc.enable()
+    _pauses = _Pauses()
     _after()
     if "h5py" in sys.modules:
         atexit.register(close_hdf5_streams)
     reset_lock = getattr(sys.modules.get("fsspec.asyn"), "reset_lock", None)
     if reset_lock:
-        reset_lock()
+        reset_lock()  # another thread may have held fsspec's lock
     loop = vars(_during_fork).pop("loop", None)
     if loop is not None and hasattr(loop, "_selector"):
         # Both processes share one epoll set. Closing a connection here would make the parent deaf to it.
@@ -166,7 +167,7 @@ def _h5py_lock() -> Any:
 
 
 def _wait_for_imports() -> None:
-    """Wait for other threads' lazy imports, since a module that is half imported stays locked in the child."""
+    """Wait for other threads' lazy imports, since CPython leaves a module that is half imported locked in the child."""
     if not _others_are_importing():
         return
     lock = _h5py_lock()
@@ -183,19 +184,12 @@ def _wait_for_imports() -> None:
 
 
 def _others_are_importing() -> bool:
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    return any(map(_is_importing_for_us, frames.values()))
-
-
-def _is_importing_for_us(frame: FrameType | None) -> bool:
-    is_importing = False
-    while frame is not None:
-        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
-            is_importing = True
-        elif is_importing and str(frame.f_globals.get("__name__")).startswith(("anyrec.", "fsspec.", "s3fs.")):
+    """Ask importlib's locks. The user's own modules do not count, as one may be running the code that forks."""
+    for name, reference in importlib._bootstrap._module_locks.copy().items():  # type: ignore[attr-defined]
+        package = name.partition(".")[0]
+        is_held = getattr(reference(), "owner", None) not in (None, threading.get_ident())
+        if is_held and (package in IMPORTED_LATE or package in sys.stdlib_module_names):
             return True
-        frame = frame.f_back
     return False
 
 
@@ -203,7 +197,7 @@ os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_afte
 
 
 def read_unbuffered(system: Any, path: str, start: int, end: int) -> bytes:
-    """Read a range without fsspec's megabytes of readahead."""
+    """Read a range without the megabytes of readahead that fsspec's default `cat_file` fetches."""
     from fsspec.caching import BaseCache, MMapCache
 
     with system.open(path, "rb") as stream:
