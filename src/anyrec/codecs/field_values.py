@@ -1,7 +1,6 @@
 """Encodes one field of one sample as anyrec stores it: an image's file, bytes, UTF-8, `.npy`, or msgpack."""
 
 import io
-import math
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -13,15 +12,14 @@ from deflate import crc32
 
 from anyrec.codecs.images import file_of
 from anyrec.codecs.limits import check_depth
-from anyrec.codecs.npy import parse_header
 from anyrec.errors import DataError, wrap_parse_errors
 from anyrec.schema import Absent, Array, Kind, Picture, Shape
+from anyrec.storage.rows import npy_view, parse_header
 
 # msgpack has only lists and maps, so every other type is a list led by one of these extension codes.
 TUPLE, SET, ARRAY, SCALAR, OBJECT_ARRAY, COMPLEX, ABSENT = range(7)
 _TAGS = [msgpack.ExtType(code, b"") for code in range(7)]
 _ATOMS = {type(None), bool, int, float, str, bytes}
-_NPY_HEADER_SIZE = slice(8, 10)  # after the magic string and the version
 
 
 def encode(kind: Kind, value: Any) -> bytes:
@@ -49,9 +47,7 @@ def decode(kind: Kind, data: bytes) -> Any:
             return data.decode(errors="surrogatepass")
         if kind == "object":
             return msgpack.unpackb(data, list_hook=_unflatten, strict_map_key=False, unicode_errors="surrogatepass")
-        start = _NPY_HEADER_SIZE.stop + int.from_bytes(data[_NPY_HEADER_SIZE], "little")
-        shape, _, dtype = parse_header(data[:start])
-        return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape).copy()
+        return npy_view(data).copy()
 
 
 def array_checksum(array: Array) -> int:

@@ -4,7 +4,6 @@ import io
 import math
 import zipfile
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from anyrec.codecs import unpickle
 from anyrec.codecs.limits import Budget
 from anyrec.errors import wrap_parse_errors
-from anyrec.schema import Shape
+from anyrec.storage.rows import parse_header
 
 MAGIC = b"\x93NUMPY"
 _SIZE_AT = 8  # after the magic string and the version
@@ -32,15 +31,6 @@ def loads(data: bytes, allow: Sequence[str] = ()) -> Any:
             raise ValueError(f"it has {len(data) - start} bytes for {list(shape)} of {dtype}")
         array = np.ndarray(shape, dtype, data, start, order="F" if is_fortran else "C")
         return array.astype(dtype.newbyteorder("="), order="C")
-
-
-@lru_cache(maxsize=256)
-def parse_header(header: bytes) -> tuple[Shape, bool, np.dtype[Any]]:
-    """Return the shape, whether the order is Fortran's, and the type."""
-    stream = io.BytesIO(header)
-    if np.lib.format.read_magic(stream) == (1, 0):
-        return np.lib.format.read_array_header_1_0(stream)
-    return np.lib.format.read_array_header_2_0(stream)
 
 
 def loads_archive(data: bytes, allow: Sequence[str] = ()) -> dict[str, Any]:

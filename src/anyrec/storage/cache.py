@@ -1,9 +1,7 @@
 """Cache entries: files derived from data files, built once for each version and shared by all processes."""
 
-import io
 import json
 import logging
-import math
 import os
 import secrets
 import shutil
@@ -12,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -38,12 +36,12 @@ from anyrec.storage.cache_folder import (
 from anyrec.storage.durable import sync
 from anyrec.storage.file import File
 from anyrec.storage.local import LocalFile
+from anyrec.storage.rows import npy_view
 
 SECOND = 10**9
 DECODERS = ("anyrec", "h5py", "imagecodecs", "msgpack", "numpy", "pillow", "scipy", "simplejpeg")
 
 MAPPED_ABOVE = 256 << 10  # a process may have only some 65,000 maps
-NPY_PREFIX_BYTES = 10  # which end in the header's size
 NPY_HEADER_BYTES = 10_240  # numpy reads no longer one
 
 Contents = dict[str, Array]  # the bytes of each file, by its name
@@ -219,7 +217,7 @@ class CacheEntry:
             if not built:
                 built.append(build())
             return dict(built[0])
-        return {name.removesuffix(".npy"): _parse_array(data) for name, data in contents.items()}
+        return {name.removesuffix(".npy"): npy_view(data.data) for name, data in contents.items()}
 
 
 class _DamagedError(OSError):
@@ -255,20 +253,6 @@ def _save_array(path: Path, array: Array) -> None:
         # Given a real file, numpy writes it through C's buffers, and misses a full disk when they are flushed.
         writer: Any = SimpleNamespace(write=stream.write)
         np.lib.format.write_array(writer, np.asarray(array, order="C"), (1, 0), allow_pickle=False)
-
-
-def _parse_array(data: Array) -> Array:
-    start = NPY_PREFIX_BYTES + int.from_bytes(data[NPY_PREFIX_BYTES - 2 : NPY_PREFIX_BYTES].tobytes(), "little")
-    shape, dtype = _parse_header(data[:start].tobytes())
-    return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape)
-
-
-@lru_cache(maxsize=256)  # the files of a set have entries of the same shapes
-def _parse_header(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    stream = io.BytesIO(header)
-    np.lib.format.read_magic(stream)
-    shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
-    return shape, dtype
 
 
 def _hash(value: object) -> str:

@@ -1,6 +1,8 @@
-"""Reads the rows of an array that a file holds as numpy would."""
+"""Reads the arrays that a file holds as numpy would: some of their rows, or a whole `.npy`."""
 
+import io
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from anyrec.schema import Array, Shape
 from anyrec.storage.file import File
 from anyrec.threads import Pool
 
+NPY_HEADER_SIZE = slice(8, 10)  # in version 1, after the magic string and the version
 GAP_BYTES = 4 << 10  # reading this much more costs less than another call
 MAX_SPAN_BYTES = 16 << 20
 SHARED_BYTES = 1 << 20  # one thread's task
@@ -59,3 +62,19 @@ def _fill(file: File, starts: Array, size: int, out: Array) -> None:
         target.data[:] = b"".join(file.read_many(starts.tolist(), [size] * count))
     else:
         file.read_into(starts.tolist(), size, target.data)
+
+
+@lru_cache(maxsize=256)  # a dataset's arrays mostly share their shapes
+def parse_header(header: bytes) -> tuple[Shape, bool, np.dtype[Any]]:
+    """Return the shape, whether the order is Fortran's, and the type."""
+    stream = io.BytesIO(header)
+    if np.lib.format.read_magic(stream) == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)
+
+
+def npy_view(data: bytes | memoryview) -> Array:
+    """Return the array in a `.npy` that anyrec wrote, without a copy."""
+    start = NPY_HEADER_SIZE.stop + int.from_bytes(data[NPY_HEADER_SIZE], "little")
+    shape, _, dtype = parse_header(bytes(data[:start]))
+    return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape)
