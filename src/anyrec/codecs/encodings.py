@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyrec.codecs import npy, protobuf, values
+from anyrec.codecs import protobuf, values
 from anyrec.codecs.image_files import file_type
 from anyrec.codecs.values import WRAPPERS, Wrapper
 from anyrec.errors import DataError, RefusedError, wrap_parse_errors
@@ -55,8 +55,8 @@ _WITHOUT_CODE: dict[str, Callable[[bytes], Any]] = {
     BYTES: bytes,
 }
 _WITH_PICKLES: dict[str, Callable[[bytes, Sequence[str]], Any]] = {
-    ".npy": npy.loads,
-    ".npz": npy.loads_archive,
+    ".npy": values.from_npy,
+    ".npz": values.from_npz,
     **dict.fromkeys(SERIALISED, values.loads),
 }
 
@@ -127,7 +127,7 @@ def _contents(data: bytes) -> Iterator[str]:
     """Yield what the bytes start like."""
     if file_type(data):
         yield IMAGE
-    if data.startswith(npy.MAGIC):
+    if data.startswith(values.NPY_MAGIC):
         yield ".npy"
     if _NPZ_START.match(data):
         yield ".npz"

@@ -1,8 +1,11 @@
 """Tells a serialised Python value's codec and the layers around it from their first bytes, and decodes it."""
 
 import binascii
+import io
 import json
+import math
 import re
+import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +17,9 @@ from anyrec.codecs import arrow, unpickle
 from anyrec.codecs.limits import MAX_INFLATED, Budget, is_small_tree
 from anyrec.codecs.stand_ins import as_text
 from anyrec.errors import DataError, wrap_parse_errors
+from anyrec.storage.rows import NPY_HEADER_SIZE, parse_header
 
+NPY_MAGIC = b"\x93NUMPY"
 _ZLIB_OR_GZIP = zlib.MAX_WBITS + 32
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _DATA_URL = re.compile(rb"data:[\w/+.-]+;base64,")
@@ -105,7 +110,7 @@ def codec_of(data: bytes) -> str | None:
         return "gzip"
     if arrow.stream_start(data) is not None:
         return "arrow"
-    if data and data[0] in _MSGPACK_CONTAINERS and not data.startswith((b"\x89PNG", b"\x93NUMPY")):
+    if data and data[0] in _MSGPACK_CONTAINERS and not data.startswith((b"\x89PNG", NPY_MAGIC)):
         return "msgpack"
     if unpickle.is_old_pickle(data):
         return "old-style pickle"
@@ -193,3 +198,30 @@ def from_msgpack(data: bytes, allow: Sequence[str]) -> Any:
         except UnicodeDecodeError:  # before msgpack 1.0, bytes and text had one type
             value = msgpack.unpackb(data, object_hook=rebuild, strict_map_key=False, raw=True)
         return _within_limits(value, len(data))
+
+
+def from_npy(data: bytes, allow: Sequence[str] = ()) -> Any:
+    """Return the array in a `.npy` file, or the object that was saved in place of one."""
+    with wrap_parse_errors("the .npy value"):
+        end = NPY_HEADER_SIZE.start + 4
+        if data.startswith(NPY_MAGIC + b"\1"):
+            end = NPY_HEADER_SIZE.start + 2
+        start = end + int.from_bytes(data[NPY_HEADER_SIZE.start : end], "little")
+        shape, is_fortran, dtype = parse_header(data[:start])
+        if dtype.hasobject:
+            return unpickle.loads(data[start:], allow)[()]
+        if not dtype.itemsize or len(data) - start != math.prod(shape) * dtype.itemsize:
+            raise ValueError(f"it has {len(data) - start} bytes for {list(shape)} of {dtype}")
+        array = np.ndarray(shape, dtype, data, start, order="F" if is_fortran else "C")
+        return array.astype(dtype.newbyteorder("="), order="C")
+
+
+def from_npz(data: bytes, allow: Sequence[str] = ()) -> dict[str, Any]:
+    """Return the arrays in a `.npz` file by name."""
+    budget = Budget(len(data))
+    with wrap_parse_errors("the .npz value"):
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        return {
+            name.removesuffix(".npy"): from_npy(unpickle.zip_member(archive, name, budget), allow)
+            for name in archive.namelist()
+        }
