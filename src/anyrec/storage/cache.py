@@ -61,18 +61,15 @@ def file_version(file: File) -> str:
 
 
 @cache
-def decoder_versions() -> dict[str, str | None]:
+def decoder_versions() -> dict[str, str]:
     """Return the installed versions of the libraries that make values of bytes."""
-    return {name: _installed_version(name) for name in DECODERS}
-
-
-def _installed_version(name: str) -> str | None:
     from importlib import metadata
 
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
+    versions = {}
+    for name in DECODERS:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def is_built_in(code: object) -> bool:
@@ -140,10 +137,9 @@ class CacheEntry:
     def is_to_build(self) -> bool:
         """Tell whether it is missing, and no other process is filling it."""
         path = self.path
-        if path.exists():
-            return False
-        with suppress(BlockingIOError), entry_lock(path, wait=False):
-            return not path.exists()
+        if not path.exists():
+            with suppress(BlockingIOError), entry_lock(path, wait=False):
+                return not path.exists()
         return False
 
     def make_room(self) -> None:
@@ -226,9 +222,7 @@ class _DamagedError(OSError):
 
 def _load(folder: Path) -> Contents:
     listed = read_about(folder).get("contents")
-    if listed is None:
-        raise _DamagedError(f"{folder} has no list of its contents")
-    contents = {name: _read(folder / name) for name in listed}
+    contents = {name: _read(folder / name) for name in listed or ()}
     if {name: _summary(data) for name, data in contents.items()} != listed:
         raise _DamagedError(f"{folder} is not as it was written")
     return contents

@@ -25,7 +25,7 @@ from anyrec.errors import wrap_os_errors
 from anyrec.redaction import url_name
 from anyrec.schema import Array
 from anyrec.storage.durable import locked
-from anyrec.storage.urls import is_url, local_path
+from anyrec.storage.urls import local_path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -94,17 +94,15 @@ def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
 
 def _private_temporary_folder() -> Path:
     """Return a folder that only this user can write, since whoever can write an entry decides the samples."""
-    paths = (Path(tempfile.gettempdir(), f"anyrec-cache-{os.geteuid()}-{number}") for number in count())
-    return next(filter(_make_private, paths))
-
-
-def _make_private(path: Path) -> bool:
-    try:
-        path.mkdir(mode=0o700)
-    except FileExistsError:
+    for number in count():
+        path = Path(tempfile.gettempdir(), f"anyrec-cache-{os.geteuid()}-{number}")
+        with suppress(FileExistsError):
+            path.mkdir(mode=0o700)
+            break
         status = path.lstat()
-        return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
-    return True
+        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077:
+            break
+    return path
 
 
 def read_about(folder: Path) -> EntryInfo:
@@ -128,7 +126,7 @@ def entries(root: Path) -> Iterator[dict[str, Any]]:
 
 def remove_entries(root: Path, sources: Sequence[str]) -> list[dict[str, Any]]:
     """Remove all entries, or those made from files at or below `sources`. One that is being filled stays."""
-    prefixes = tuple(f"{_file_name(source)}/" for source in sources)
+    prefixes = tuple(url_name(source).rstrip("/") + "/" for source in sources)
     removed = []
     for entry in entries(root):
         if prefixes and not any(f"{file}/".startswith(prefixes) for file in entry["files"]):
@@ -140,12 +138,6 @@ def remove_entries(root: Path, sources: Sequence[str]) -> list[dict[str, Any]]:
             discard(folder)
             removed.append(entry)
     return removed
-
-
-def _file_name(source: str) -> str:
-    if is_url(source):
-        return url_name(source).rstrip("/")
-    return source
 
 
 def remove_outdated(path: Path, current: EntryInfo) -> None:

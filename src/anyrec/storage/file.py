@@ -43,9 +43,9 @@ class File(ABC):
     @abstractmethod
     def _read(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]: ...
 
-    @abstractmethod
     def sibling(self, name: str) -> "File | None":
         """Return the file called `name` in the same folder, or None."""
+        return None
 
     def sidecar(self, name_for: Callable[[str], str]) -> "File | None":
         """Return the file beside this one whose name `name_for` makes of this one's, or None.
@@ -58,8 +58,7 @@ class File(ABC):
         """Tell whether `name` may exist though `sibling` does not find it, as some servers do not say."""
         return False
 
-    @abstractmethod
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Release the descriptor, if there is one. A later read opens it again."""
 
     @property

@@ -84,12 +84,6 @@ class Inflated(File):
         with wrap_os_errors(self.name):
             return [os.pread(self._copy.fileno(), size, offset) for offset, size in zip(offsets, sizes, strict=True)]
 
-    def sibling(self, name: str) -> File | None:
-        return None
-
-    def close(self) -> None:
-        pass
-
 
 class Slice(File):
     """The bytes of an archive's member, where they are stored as they are."""
@@ -105,9 +99,6 @@ class Slice(File):
 
     def _read(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         return self._whole.read_many([self._start + offset for offset in offsets], sizes)
-
-    def sibling(self, name: str) -> File | None:
-        return None
 
     def close(self) -> None:
         self._whole.close()

@@ -50,18 +50,6 @@ def link_chain(path: str) -> list[str]:
     return chain
 
 
-def sibling_paths(chain: list[str], name: str) -> list[str]:
-    """Return where the sidecar that would be called `name` beside the first path may be, best first.
-
-    Stores such as git-annex keep it beside the link, and a link made by hand leaves it beside the target.
-    """
-    basename = os.path.basename(chain[0])
-    if name.startswith(basename + "."):
-        # This describes the bytes themselves, so one beside the link may be left from an earlier target.
-        return [path + name.removeprefix(basename) for path in reversed(chain)]
-    return [os.path.join(os.path.dirname(path), name) for path in chain]
-
-
 class _Descriptor:
     """Closes when the last reader lets go, so no thread can read through a number that was reused."""
 
@@ -101,7 +89,11 @@ class LocalFile(File):
         self._descriptor: _Descriptor | None = None
 
     def sibling(self, name: str) -> File | None:
-        return _first_file(sibling_paths(self._chain, name))
+        """Stores such as git-annex keep a sidecar beside the link, and a link made by hand leaves it at the target."""
+        if name.startswith(self.basename + "."):
+            # This describes the bytes themselves, so one beside the link may be left from an earlier target.
+            return _first_file(path + name.removeprefix(self.basename) for path in reversed(self._chain))
+        return self.sidecar(lambda _: name)
 
     def sidecar(self, name_for: Callable[[str], str]) -> File | None:
         # The link's own comes first: an index beside it may choose other records than the target's.

@@ -4,7 +4,6 @@ import glob
 import os
 import re
 import time
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -47,12 +46,6 @@ class ImageFolder(File):
     def _read(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         return [b""] * len(offsets)
 
-    def sibling(self, name: str) -> File | None:
-        return None
-
-    def close(self) -> None:
-        pass
-
     def digest(self) -> str:
         return self.version
 
@@ -72,7 +65,8 @@ def cached_listing(folder: str, build: Callable[[], tuple[dict[str, Array], list
     if not is_known_image_folder(folder):
         with suppress(OSError, StorageError):
             discard(entry.path)
-        return stamped() if _exists(entry) else entry.arrays(stamped)
+        if _exists(entry):  # it cannot be removed
+            return stamped()
     return entry.arrays(stamped)
 
 
@@ -116,7 +110,7 @@ def _stamps(folders: list[str]) -> Array:
 
 def lister_for(
     location: Location, storage_options: StorageOptions, is_litter: NameTest, may_be_data: NameTest
-) -> tuple["Lister", str]:
+) -> tuple["_Disk | _Server", str]:
     """Return what lists a location, and the location as that takes it."""
     if not is_url(location):
         return _Disk(is_litter, may_be_data), os.path.expanduser(location)
@@ -135,59 +129,19 @@ def natural_order(names: Sequence[str]) -> list[str]:
     return natsorted(sorted(names), key=lambda name: name.split("/"))
 
 
-class Lister(ABC):
-    """Lists and opens files, and leaves it to its caller which of them are data."""
+class _Disk:
+    """Lists and opens local files, and leaves it to its caller which of them are data."""
 
-    @abstractmethod
-    def is_glob(self, location: str) -> bool:
-        """Tell whether the location is a pattern."""
-
-    @abstractmethod
-    def matches(self, pattern: str) -> list[str]:
-        """Return the locations that a glob matches, without hidden ones."""
-
-    @abstractmethod
-    def file_at(self, location: str, databases: Sequence[str]) -> File | None:
-        """Return the file at a location, or the one of these names in it. For any other folder, return None."""
-
-    @abstractmethod
-    def lists_around(self, file: File, location: str) -> bool:
-        """Tell whether the location of a file is its folder, and can be listed."""
-
-    @abstractmethod
-    def folder(self, location: str) -> str:
-        """Return the location of a folder, as it is valid from anywhere."""
-
-    @abstractmethod
-    def names_in(self, folder: str) -> list[str]:
-        """Return the relative paths of the files below a folder."""
-
-    @abstractmethod
-    def file(self, folder: str, name: str) -> File:
-        """Open a file by its path relative to a folder."""
-
-    @abstractmethod
-    def location(self, folder: str, name: str) -> str:
-        """Return the location of a file by its path relative to a folder."""
-
-    @abstractmethod
-    def tree(self, folder: str) -> File:
-        """Return what stands for a folder of loose files."""
-
-    @abstractmethod
-    def distinct(self, files: Iterable[File]) -> list[File]:
-        """Return each file once, in the same order."""
-
-
-class _Disk(Lister):
     def __init__(self, is_litter: NameTest, may_be_data: NameTest) -> None:
         self._is_litter = is_litter
         self._may_be_data = may_be_data
 
     def is_glob(self, location: str) -> bool:
+        """Tell whether the location is a pattern."""
         return glob.has_magic(location) and not os.path.exists(location)
 
     def matches(self, pattern: str) -> list[str]:
+        """Return the locations that a glob matches, without hidden ones."""
         # glob passes over the folders that it cannot look into.
         for parent in filter(glob.has_magic, map(str, Path(pattern).parents)):
             for path in glob.glob(parent, recursive=True):
@@ -197,6 +151,7 @@ class _Disk(Lister):
         return glob.glob(pattern, recursive=True)
 
     def file_at(self, location: str, databases: Sequence[str]) -> File | None:
+        """Return the file at a location, or the one of these names in it. For any other folder, return None."""
         if not os.path.isdir(location):
             _refuse_interrupted_write(location)
             return LocalFile(location)  # which says what is wrong with the path
@@ -206,22 +161,27 @@ class _Disk(Lister):
         return None
 
     def lists_around(self, file: File, location: str) -> bool:
+        """Tell whether the location of a file is its folder, and can be listed."""
         return os.path.isdir(location)
 
     def folder(self, location: str) -> str:
+        """Return the location of a folder, as it is valid from anywhere."""
         return absolute(location)
 
     def tree(self, folder: str) -> File:
+        """Return what stands for a folder of loose files."""
         return ImageFolder(folder)
 
     def file(self, folder: str, name: str) -> File:
+        """Open a file by its path relative to a folder."""
         return LocalFile(self.location(folder, name))
 
     def location(self, folder: str, name: str) -> str:
+        """Return the location of a file by its path relative to a folder."""
         return os.path.join(folder, name)
 
     def distinct(self, files: Iterable[File]) -> list[File]:
-        """Keep the name with the fewest symbolic links for each file. Hard links are distinct files."""
+        """Return each file once, in the same order, by its name with the fewest symbolic links. Hard links differ."""
         by_name = {file.name: file for file in files}
         aliases = defaultdict(list)
         for name in by_name:
@@ -230,6 +190,7 @@ class _Disk(Lister):
         return [file for name, file in by_name.items() if name in kept]
 
     def names_in(self, folder: str) -> list[str]:
+        """Return the relative paths of the files below a folder."""
         # What a loop leads to is either found anyway, or lies outside the folder.
         return list(walk(folder, self._entries, skip_loops=True))
 
@@ -252,17 +213,13 @@ class _Disk(Lister):
 
 def _own_names(aliases: Sequence[str]) -> list[str]:
     """Return one of a file's names. In a store of blobs, though, equal shards are links to one file."""
-    direct = _most_direct(aliases)
-    if len(aliases) == 1 or not os.path.islink(direct):
+    if len(aliases) == 1:
+        return list(aliases)
+    direct = min(aliases, key=lambda path: sum(step.is_symlink() for step in (Path(path), *Path(path).parents)))
+    if not os.path.islink(direct):
         return [direct]
     shards = {os.path.basename(name): name for name in aliases if re.search(r"\d\d", Path(name).stem)}
     return list(shards.values()) or [direct]
-
-
-def _most_direct(paths: Sequence[str]) -> str:
-    if len(paths) == 1:
-        return paths[0]
-    return min(paths, key=lambda path: sum(step.is_symlink() for step in (Path(path), *Path(path).parents)))
 
 
 def _refuse_interrupted_write(location: str) -> None:
@@ -271,7 +228,9 @@ def _refuse_interrupted_write(location: str) -> None:
         raise NotFoundError(f"{path}: a write was interrupted while it replaced this; run that command again")
 
 
-class _Server(Lister):
+class _Server:
+    """Does on a server what `_Disk` does on this machine."""
+
     def __init__(self, storage_options: StorageOptions) -> None:
         self._options = storage_options
 
@@ -291,11 +250,16 @@ class _Server(Lister):
         return [with_root_replaced(system.unstrip_protocol(match), as_written) for match in visible]
 
     def file_at(self, location: str, databases: Sequence[str]) -> File | None:
+        inside = filter(None, (self._file_at(joined_url(location, name)) for name in databases))
         try:
             file = self._file_at(location)
-        except DeniedError as denied:  # servers that do not list folders refuse them too
-            return self._unlisted_database(location, databases, denied)
-        return file or self._database_at(location, databases)
+        except DeniedError:  # servers that do not list folders refuse them too
+            file = None
+            with suppress(DeniedError):
+                file = next(inside, None)
+            if file is None:
+                raise
+        return file or next(inside, None)
 
     def lists_around(self, file: File, location: str) -> bool:
         return file.location != location and not is_http(location)
@@ -316,10 +280,6 @@ class _Server(Lister):
     def tree(self, folder: str) -> File:
         return ImageFolder(folder, self._options)
 
-    def _database_at(self, url: str, databases: Sequence[str]) -> File | None:
-        found = (self._file_at(joined_url(url, name)) for name in databases)
-        return next(filter(None, found), None)
-
     def _file_at(self, url: str) -> File | None:
         try:
             info = info_of(url, self._options)
@@ -328,13 +288,6 @@ class _Server(Lister):
         if info["type"] != "file":
             return None
         return RemoteFile(url, info, self._options)
-
-    def _unlisted_database(self, url: str, databases: Sequence[str], denied: DeniedError) -> File:
-        with suppress(DeniedError):
-            data = self._database_at(url, databases)
-            if data:
-                return data
-        raise denied
 
     def names_in(self, folder: str) -> list[str]:
         system, path = file_system(folder, self._options)

@@ -50,7 +50,13 @@ class Answer(enum.Enum):
 def info_of(url: str, storage_options: StorageOptions = None) -> Mapping[str, Any]:
     """Return the server's description of a file or folder, with retries."""
     system, path = file_system(url, storage_options)
-    return with_retries(url, lambda: get_info(system, path), storage_options)
+
+    def ask() -> Any:
+        if _is_async(system.info):
+            return _on_loop(system, system._info(path))
+        return _on_thread(lambda: system.info(path))
+
+    return dict(with_retries(url, ask, storage_options))
 
 
 def _path_and_rest(url: str) -> tuple[str, str]:
@@ -141,9 +147,6 @@ class RemoteFile(File):
     def stream(self) -> io.BufferedReader:
         return io.BufferedReader(_RemoteStream(self), STREAM_BUFFER)
 
-    def close(self) -> None:
-        pass
-
     def _read(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         parts: list[list[bytes]] = [[] for _ in offsets]
         for requests in _rounds(_requests(offsets, sizes)):
@@ -210,20 +213,19 @@ def _stamp(info: Mapping[str, Any]) -> str:
     return f"{info['size']}:{next(tags, '')}"
 
 
-Segment = tuple[int, int, int]  # a start, an end, and the number of the range that it is part of
-Request = tuple[Span, list[Segment]]
+Stretch = tuple[int, int, int]  # a start, an end, and the number of the range that it is part of
 
 
-def _segments(offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[Segment]:
+def _segments(offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[Stretch]:
     for number, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
         for start in range(offset, offset + size, REQUEST_BYTES):
             yield start, min(start + REQUEST_BYTES, offset + size), number
 
 
-def _requests(offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[Request]:
+def _requests(offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[Span, list[Stretch]]]:
     """Plan the requests. Near ranges share one, and a long range takes several."""
     first = last = 0
-    merged: list[Segment] = []
+    merged: list[Stretch] = []
     for segment in sorted(_segments(offsets, sizes)):
         start, end, _ = segment
         if merged and start >= last and (start - last > MERGED_GAP or end - first > REQUEST_BYTES):
@@ -237,7 +239,7 @@ def _requests(offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[Request]
         yield (first, last), merged
 
 
-def _rounds(requests: Iterator[Request]) -> Iterator[dict[Span, list[Segment]]]:
+def _rounds(requests: Iterator[tuple[Span, list[Stretch]]]) -> Iterator[dict[Span, list[Stretch]]]:
     """Group the requests, to bound the memory that the gaps take."""
     chosen = {}
     size = 0
@@ -250,13 +252,6 @@ def _rounds(requests: Iterator[Request]) -> Iterator[dict[Span, list[Segment]]]:
             size = 0
     if chosen:
         yield chosen
-
-
-def get_info(system: Any, path: str) -> dict[str, Any]:
-    """Return the file system's description of a path."""
-    if _is_async(system.info):
-        return dict(_on_loop(system, system._info(path)))
-    return dict(_on_thread(lambda: system.info(path)))
 
 
 def _get_ranges(system: Any, path: str, spans: Sequence[Span]) -> Replies:
