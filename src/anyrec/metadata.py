@@ -149,24 +149,11 @@ class Manifest:
         return {number: field for number, field in enumerate(self.fields) if field.held}
 
 
-_OPTIONAL = {
-    "job",
-    "shard",
-    "split",
-    "command",
-    "skipped",
-    "data_bytes",
-    "features",
-    "swapped",
-    "variable",
-    "natural",
-    "turned",
-    "role",
-}
+_STORED_AS_NULL = ("dtype", "shape", "rank", "main", "classes")  # any other entry is left out while it is unset
 
 
 def _without_unset(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value for name, value in items if value is not None or name not in _OPTIONAL}
+    return {name: value for name, value in items if value is not None or name in _STORED_AS_NULL}
 
 
 def _known_entries(kind: Any, entries: Mapping[str, Any]) -> dict[str, Any]:

@@ -415,9 +415,7 @@ class _ArrowReader:
             return self._object(dict(value))
         if role == "tuple":
             return tuple(value)
-        if role == "set":
-            return set(value)
-        return value
+        return set(value)
 
     def _object(self, fields: dict[Any, Any]) -> Any:
         """pyarrow stores what it has no type for as a dict with `_pytype_`."""

@@ -75,7 +75,7 @@ class McuBlock(NamedTuple):
     ac_table: int
 
 
-class Scan(NamedTuple):
+class JpegScan(NamedTuple):
     """Holds a scan's data, and all that is needed to follow its codes."""
 
     frame_marker: int
@@ -92,7 +92,7 @@ class Structure(NamedTuple):
     """Holds a JPEG file's segments and scans, up to the one that completes its image."""
 
     segments: list[Segment]
-    scans: list[Scan]
+    scans: list[JpegScan]
     components: int
     is_sequential: bool
 
@@ -159,7 +159,7 @@ class _Frame:
     def is_complete(self) -> bool:
         return list(self._lowest_bits.values()) == [0] * 64 * len(self.names)
 
-    def scan(self, segment: Segment, tables: dict[int, bytes], restart_interval: int) -> Scan:
+    def scan(self, segment: Segment, tables: dict[int, bytes], restart_interval: int) -> JpegScan:
         *selectors, first, last, bits = segment.body[1:]
         if self.marker in SEQUENTIAL:
             first, last, bits = SEQUENTIAL_PARAMETERS
@@ -181,7 +181,7 @@ class _Frame:
             mcus = self._count_mcus(1, 1)
         per_interval = restart_interval or mcus
         intervals = _intervals(segment.entropy_data, -(-mcus // per_interval))
-        return Scan(self.marker, blocks, mcus, per_interval, coefficients, previous_bit > 0, tables, intervals)
+        return JpegScan(self.marker, blocks, mcus, per_interval, coefficients, previous_bit > 0, tables, intervals)
 
     def _component(self, name: int, taken: list[int]) -> int:
         """Some encoders give all components one name."""
@@ -224,7 +224,7 @@ def is_padding(interval: bytes, unused: int) -> bool:
     return unused <= FEW_BYTES or len(set(interval[end:])) == 1
 
 
-def check_entropy_data(scans: list[Scan]) -> None:
+def check_entropy_data(scans: list[JpegScan]) -> None:
     """Raise ValueError unless each scan holds all its blocks, and whatever follows them is no image data."""
     nonzero: dict[int, dict[int, int]] = defaultdict(dict)
     for scan in scans:
@@ -242,7 +242,9 @@ def check_entropy_data(scans: list[Scan]) -> None:
 class _IntervalReader:
     """Reads one restart interval. `nonzero` has, by block, a bit for each coefficient that earlier scans gave."""
 
-    def __init__(self, scan: Scan, tables: dict[int, HuffmanLookup], interval: bytes, nonzero: dict[int, int]) -> None:
+    def __init__(
+        self, scan: JpegScan, tables: dict[int, HuffmanLookup], interval: bytes, nonzero: dict[int, int]
+    ) -> None:
         self._scan = scan
         self._tables = tables
         self._nonzero = nonzero

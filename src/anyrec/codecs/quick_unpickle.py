@@ -188,7 +188,7 @@ _GLOBALS: dict[tuple[str, str], Any] = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _NumpyUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         return _GLOBALS[module, name]
 
@@ -209,7 +209,7 @@ def loads(data: bytes) -> Any:
         if has_calls:
             # One frame around it all, since from a stream a false frame could hide opcodes from the scan.
             read = partial(next, iter((pickle.FRAME, len(data).to_bytes(8, "little"), data)))
-            value = _Unpickler(SimpleNamespace(read=read, readline=read), encoding="bytes").load()
+            value = _NumpyUnpickler(SimpleNamespace(read=read, readline=read), encoding="bytes").load()
         else:
             value = pickle.loads(data, encoding="bytes")
     except Exception:

@@ -19,6 +19,7 @@ from anyrec.codecs import quick_unpickle
 from anyrec.codecs.limits import Budget, check_depth
 from anyrec.codecs.stand_ins import Dtype, ElementType, Graph, StandIns, Storage
 from anyrec.errors import DataError, RefusedError, wrap_parse_errors
+from anyrec.lazy import cached_property
 
 _OPERATIONS: dict[int, Callable[[Any], None]] = pickle._Unpickler.dispatch
 _ATOMS = {str, bytes, int, float, bool, type(None)}
@@ -192,14 +193,11 @@ class _Unpickler(pickle._Unpickler):
         self._allow = allow
         self._budget = budget
         self._storage = storage
-        self._stand_ins: StandIns | None = None
         self._globals: list[Any] = []
 
-    @property
+    @cached_property
     def stand_ins(self) -> StandIns:
-        if self._stand_ins is None:
-            self._stand_ins = StandIns(self._budget, self._load_storage)
-        return self._stand_ins
+        return StandIns(self._budget, self._load_storage)
 
     def load_all(self) -> Any:
         """Load a pickle that must be all that is left of the stream."""
@@ -236,7 +234,7 @@ class _Unpickler(pickle._Unpickler):
         stream = io.BytesIO(data)
         stream.seek(_preamble_size(data[:_MAX_PREAMBLE_BYTES].partition(_STORAGE_START)[0]))
         inner = _Unpickler(stream, self._allow, self._budget, tuple)
-        inner._stand_ins = self._stand_ins
+        inner.stand_ins = self.stand_ins
         self._is_in_storage = True
         reference = inner.load()
         self._is_in_storage = False

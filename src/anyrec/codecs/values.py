@@ -38,18 +38,17 @@ class Wrapper(NamedTuple):
 
 def inflate(data: bytes) -> bytes:
     """Return a zlib or gzip stream's content."""
-    return _decompressed(data, lambda: zlib.decompressobj(_ZLIB_OR_GZIP), MAX_INFLATED)
+    return _decompressed(data, zlib.decompressobj(_ZLIB_OR_GZIP), MAX_INFLATED)
 
 
 def _from_lz4(data: bytes) -> bytes:
     from lz4.frame import LZ4FrameDecompressor
 
     # Its decompressor allocates all that it may give, and LZ4 shrinks nothing more than 255 times.
-    return _decompressed(data, LZ4FrameDecompressor, min(MAX_INFLATED, 255 * len(data)))
+    return _decompressed(data, LZ4FrameDecompressor(), min(MAX_INFLATED, 255 * len(data)))
 
 
-def _decompressed(data: bytes, new_decompressor: Callable[[], Any], most: int) -> bytes:
-    decompressor = new_decompressor()
+def _decompressed(data: bytes, decompressor: Any, most: int) -> bytes:
     with wrap_parse_errors("the compressed value"):
         content: bytes = decompressor.decompress(data, most + 1)
     if len(content) > most:
