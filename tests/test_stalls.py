@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-import fsspec
+import fsspec.implementations.local
 import h5py
 import numpy as np
 import pytest
@@ -172,6 +172,17 @@ FORK = """if True:
 @pytest.mark.parametrize("module", ["h5py", "h5py._hl", "aiohttp.client"])
 def test_a_child_forked_during_an_import_can_read(web, shuffled, module):
     assert python(FORK, f"{web.url}/a.h5", module) == "0\n"
+
+
+def test_a_fork_does_not_wait_for_the_import_of_the_users_own_module(tmp_path):
+    (tmp_path / "training.py").write_text(
+        "import os, threading\n"
+        "thread = threading.Thread(target=lambda: os.fork() or os._exit(0))\n"
+        "thread.start()\n"
+        "thread.join()\n"
+    )
+    code = "import sys, anyrec; sys.path.append(sys.argv[1]); import training"
+    python(code, tmp_path, timeout=PROMPTLY)
 
 
 def test_a_child_that_exits_leaves_its_parents_connections_working(web, numbered):

@@ -25,8 +25,6 @@ MAX_READ = 1 << 30  # the kernel gives at most 2 GiB a call
 
 _open_files: deque[weakref.ref["LocalFile"]] = deque()
 
-Entry = os.DirEntry[str]
-
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """Return an absolute path. `os.path.abspath` is wrong for a `..` that follows a link."""
@@ -257,14 +255,14 @@ def _pread_in_parts(number: int, size: int, offset: int) -> bytes:
     return b"".join(os.pread(number, min(MAX_READ, size - at), offset + at) for at in range(0, size, MAX_READ))
 
 
-def visible_entries(folder: str | os.PathLike[str]) -> list[Entry]:
+def visible_entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
     """Return what a folder holds, in no particular order, without the names that start with a dot."""
     with os.scandir(folder) as entries:
         return [entry for entry in entries if not entry.name.startswith(".")]
 
 
 def walk(
-    root: str, list_folder: Callable[[str], Iterable[Entry]] = visible_entries, *, skip_loops: bool = False
+    root: str, list_folder: Callable[[str], Iterable[os.DirEntry[str]]] = visible_entries, *, skip_loops: bool = False
 ) -> Iterator[str]:
     """Yield the relative path of each file below a folder, depth first. Links are followed.
 

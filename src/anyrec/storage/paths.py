@@ -19,7 +19,7 @@ from anyrec.storage.cache import CacheEntry
 from anyrec.storage.cache_folder import discard
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import COMMITS, StorageOptions, file_system, is_http, pinned, with_retries
-from anyrec.storage.local import Entry, LocalFile, absolute, is_broken_link, walk
+from anyrec.storage.local import LocalFile, absolute, is_broken_link, walk
 from anyrec.storage.remote import RemoteFile, info_of, joined_url
 from anyrec.storage.urls import is_url, local_path, restored_url, with_root_replaced
 
@@ -194,7 +194,7 @@ class _Disk:
         # What a loop leads to is either found anyway, or lies outside the folder.
         return list(walk(folder, self._entries, skip_loops=True))
 
-    def _entries(self, folder: str) -> Iterator[Entry]:
+    def _entries(self, folder: str) -> Iterator[os.DirEntry[str]]:
         """Hidden files stay, since they mark some kinds of store."""
         with os.scandir(folder) as entries:
             for entry in list(entries):

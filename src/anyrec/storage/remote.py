@@ -213,19 +213,19 @@ def _stamp(info: Mapping[str, Any]) -> str:
     return f"{info['size']}:{next(tags, '')}"
 
 
-Stretch = tuple[int, int, int]  # a start, an end, and the number of the range that it is part of
+Subrange = tuple[int, int, int]  # a start, an end, and the number of the range that it is part of
 
 
-def _segments(offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[Stretch]:
+def _segments(offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[Subrange]:
     for number, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
         for start in range(offset, offset + size, REQUEST_BYTES):
             yield start, min(start + REQUEST_BYTES, offset + size), number
 
 
-def _requests(offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[Span, list[Stretch]]]:
+def _requests(offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[Span, list[Subrange]]]:
     """Plan the requests. Near ranges share one, and a long range takes several."""
     first = last = 0
-    merged: list[Stretch] = []
+    merged: list[Subrange] = []
     for segment in sorted(_segments(offsets, sizes)):
         start, end, _ = segment
         if merged and start >= last and (start - last > MERGED_GAP or end - first > REQUEST_BYTES):
@@ -239,7 +239,7 @@ def _requests(offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[Sp
         yield (first, last), merged
 
 
-def _rounds(requests: Iterator[tuple[Span, list[Stretch]]]) -> Iterator[dict[Span, list[Stretch]]]:
+def _rounds(requests: Iterator[tuple[Span, list[Subrange]]]) -> Iterator[dict[Span, list[Subrange]]]:
     """Group the requests, to bound the memory that the gaps take."""
     chosen = {}
     size = 0

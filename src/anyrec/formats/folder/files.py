@@ -17,7 +17,7 @@ from anyrec.layouts.stems import mains_of
 from anyrec.schema import Array, evenly_spaced
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import file_system, with_retries
-from anyrec.storage.local import Entry, LocalFile, visible_entries, walk
+from anyrec.storage.local import LocalFile, visible_entries, walk
 from anyrec.storage.paths import ImageFolder, cached_listing
 from anyrec.storage.remote import RemoteFile, info_of, joined_url
 from anyrec.threads import Pool
@@ -51,7 +51,7 @@ class LooseFiles(Members):
         folders = []
         empty: list[str] = []
 
-        def entries(folder: str) -> list[Entry]:
+        def entries(folder: str) -> list[os.DirEntry[str]]:
             found = [entry for entry in visible_entries(folder) if not is_litter(entry.name)]
             folders.append(folder)
             if not found and folder != root:
