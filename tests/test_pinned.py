@@ -252,6 +252,7 @@ def test_masks_and_orientation_of_written_files(suffix, exif):
     [("masks", 2, ["image"]), ("views", 3, []), ("zip", 2, ["mask"]), ("masks of a view", 2, ["image", "regions"])],
 )
 def test_datasets_that_a_release_pickled_open(name, count, masks):
+    pytest.importorskip("numpy", minversion="2")  # which pickled the positions
     text = json.loads((STORED / "pickles.json").read_text())[name]
     ds = pickle.loads(text.replace("FOLDER", str(WRITTEN)).encode("latin1"))
     assert (len(list(ds)), [name for name, field in ds.schema.items() if field.mask]) == (count, masks)
