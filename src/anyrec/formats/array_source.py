@@ -1,9 +1,10 @@
 """Reads samples from the variables of a MATLAB or HDF5 file."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,21 @@ from anyrec.errors import DataError, with_location
 from anyrec.formats.variables import Variable, text_of
 from anyrec.layouts.decide import listed
 from anyrec.lazy import cached_property
-from anyrec.schema import Absent, Array, Column, Columns, Field, Shape, Tile, array_bytes, evenly_spaced, field_of
-from anyrec.sources.base import SMALL_SAMPLE_BYTES, Fields, Source
-from anyrec.sources.facts import ReadCost
+from anyrec.schema import (
+    Absent,
+    Array,
+    Column,
+    Columns,
+    Field,
+    Options,
+    Shape,
+    Tile,
+    array_bytes,
+    evenly_spaced,
+    field_of,
+)
+from anyrec.sources.base import SMALL_SAMPLE_BYTES, Fields, Source, View
+from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.storage.file import File
 from anyrec.threads import SERIAL, Pool
 
@@ -23,6 +36,7 @@ SMALL_CHUNK_ROW = 256 << 10  # up to this, reading a sample's neighbours with it
 PROBED_SAMPLES = 4  # tell what a cell holds
 MIN_IMAGE_BYTES = 32
 MAX_PROBED_BYTES = 64 << 20
+SEPARATOR = "@"  # before an attribute's name; with "/", choosing a variable in `fields` would choose them too
 
 
 @dataclass(frozen=True)
@@ -58,23 +72,10 @@ class Sliced:
             return rest[::-1]
         return rest
 
-    @property
-    def samples_per_chunk(self) -> int:
-        """Return how many samples are stored together."""
-        if not self.has_axis:
-            return 1
-        return self.variable.samples_per_chunk(self.axis)
-
     @cached_property
     def sample_dtype(self) -> np.dtype[Any]:
         """Return the type that the samples are given in."""
         return np.dtype(self.dtype or self.variable.dtype)
-
-    @property
-    def has_large_chunks(self) -> bool:
-        """Tell whether reading one sample costs much, since it shares its chunks with others."""
-        row_bytes = self.samples_per_chunk * math.prod(self.sample_shape) * self.sample_dtype.itemsize
-        return self.samples_per_chunk > 1 and row_bytes > SMALL_CHUNK_ROW
 
     def take(self, rows: Array, pool: Pool) -> Column:
         """Read the samples at `rows`: numbers as one array, and text and cells as a list."""
@@ -94,11 +95,9 @@ class Sliced:
 
 
 class ArraySource(Source):
-    """Reads each field from a variable. With `probe`, a few samples are read to learn what the cells hold."""
+    """Reads each field from a variable. A few samples are read to learn what the cells hold."""
 
-    def __init__(
-        self, file: File, fields: Mapping[str, Sliced], *, probe: bool = True, allow: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, file: File, fields: Mapping[str, Sliced], allow: Sequence[str] = ()) -> None:
         self.file = file
         self.fields = fields
         counts = {name: sliced.samples for name, sliced in fields.items()}
@@ -111,7 +110,7 @@ class ArraySource(Source):
         self._count = next(iter(counts.values()))
         self.embedded: dict[str, Embedded] = {}  # of the fields whose values are files
         self.schema = {name: _plain_field(sliced) for name, sliced in fields.items()}
-        if probe and self._count:
+        if self._count:
             for name in fields:
                 self._probe(name, allow)
 
@@ -156,7 +155,11 @@ class ArraySource(Source):
         size = array_bytes(self.schema) or SMALL_SAMPLE_BYTES
         if any(field.shape is None and field.kind != "number" for field in self.schema.values()):
             size += self.file.size // max(1, self._count)
-        shared = {name: sliced.samples_per_chunk for name, sliced in self.fields.items() if sliced.has_large_chunks}
+        shared = {}  # the fields of which one sample costs much, since it shares its chunks with others
+        for name, sliced in self.fields.items():
+            count = sliced.has_axis and sliced.variable.samples_per_chunk(sliced.axis)
+            if count > 1 and count * math.prod(sliced.sample_shape) * sliced.sample_dtype.itemsize > SMALL_CHUNK_ROW:
+                shared[name] = count
         return ReadCost(size, shared)
 
     def tiles(self, field: str, pool: Pool) -> Iterator[Tile] | None:
@@ -192,17 +195,14 @@ class FileSource(Source):
 
     @cached_property
     def cost(self) -> ReadCost:
-        return ReadCost(max(sum(map(_bytes_of, self._variables.values())), self._file.size))
+        size = sum(math.prod(variable.shape) * variable.dtype.itemsize for variable in self._variables.values())
+        return ReadCost(max(size, self._file.size))
 
 
 def _whole(variable: Variable) -> Any:
     if variable.kind == "sparse":
         return np.asarray(variable)
     return variable[...]
-
-
-def _bytes_of(variable: Variable) -> int:
-    return math.prod(variable.shape) * variable.dtype.itemsize
 
 
 class WholeValues:
@@ -236,6 +236,43 @@ class WholeValues:
         if self._embedded is None:
             return stored
         return _decoded(self._embedded, source, positions, stored)
+
+
+class WithAttributes(View):
+    """A source with its `info`, and with the attributes that are asked for, or all where the file is one sample.
+
+    The other attributes are listed as left out.
+    """
+
+    def __init__(self, inner: Source, info: SourceInfo, attributes: Mapping[str, Any], options: Options) -> None:
+        super().__init__(inner)
+        self._values = {}
+        self.schema = dict(inner.schema)
+        left_out = list(info.left_out)
+        for name, value in attributes.items():
+            if name in inner.schema:
+                name = SEPARATOR + name
+            if options.sample_axis == "file" or name in (options.fields or ()):
+                self._values[name] = value
+                self.schema[name] = replace(field_of([value]), optional=True)
+            else:
+                left_out.append(name)
+        self.info = replace(info, left_out=left_out)
+
+    def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
+        if not self._values:
+            return self.inner.fetch(positions, fields, pool)
+        if fields is None:
+            fields = list(self.schema)
+        columns = self.inner.fetch(positions, [name for name in fields if name not in self._values], pool)
+        for name in self._values.keys() & fields:
+            columns[name] = [copy.copy(self._values[name]) for _ in positions]
+        return {name: columns[name] for name in fields}
+
+    def tiles(self, field: str, pool: Pool) -> Iterator[Tile] | None:
+        if field in self._values:
+            return None
+        return self.inner.tiles(field, pool)
 
 
 def _plain_field(sliced: Sliced) -> Field:

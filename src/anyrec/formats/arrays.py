@@ -1,29 +1,25 @@
 """Reads MATLAB and HDF5 files whose variables and attributes are the fields."""
 
-import copy
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from anyrec.errors import FormatError, UsageError
-from anyrec.formats.array_source import ArraySource, FileSource, Sliced
+from anyrec.formats.array_source import SEPARATOR, ArraySource, FileSource, Sliced, WithAttributes
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.variables import Picks, Variable, Variables
 from anyrec.layouts.axes import Named, largest, likely_axes, may_be_one_sample
 from anyrec.layouts.decide import AmbiguousError, Choice, UnequalCountsError, listed, several_splits
 from anyrec.layouts.names import ALL_SPLITS, is_metadata_name, split_of
 from anyrec.layouts.splits import field_names, meant_splits, training_first, variables_by_split
-from anyrec.schema import Array, Columns, Options, Tile, field_of
-from anyrec.sources.base import Fields, Source, View
+from anyrec.schema import Array, Options
+from anyrec.sources.base import Source
 from anyrec.sources.facts import DialectHints, SourceInfo, is_named_by
 from anyrec.threads import Pool
 
 _TABLE_COLUMNS = frozenset({"split", "source", "start", "stop"})
-
-SEPARATOR = "@"  # not "/", so that choosing a variable in `fields` does not choose its attributes
 
 EACH_FILE: Choice = {"sample_axis": "file"}
 
@@ -55,17 +51,10 @@ class _Rows(Variable):
     """A range of a variable's first axis."""
 
     def __init__(self, whole: Variable, start: int, stop: int) -> None:
-        self.file = whole.file
-        self.name = f"{whole.name}[{start}:{stop}]"
-        self.kind = whole.kind
-        self.shape = (stop - start, *whole.shape[1:])
-        self.matlab_class = whole.matlab_class
+        shape = (stop - start, *whole.shape[1:])
+        super().__init__(whole.file, f"{whole.name}[{start}:{stop}]", whole.kind, shape, whole.dtype)
         self._whole = whole
         self._start = start
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._whole.dtype
 
     def _block(self, picks: Picks) -> Any:
         rows = np.arange(len(self))[picks[0]] + self._start
@@ -91,7 +80,7 @@ def attributes_of(container: Variables, leaves: Mapping[str, Variable], groups: 
     """Return the attributes of the file, of some variables and groups and of those above, by their fields' names."""
     if container.matlab:
         return {}
-    paths = [path[: slash.start()] for path in (*leaves, *groups) for slash in re.finditer("/", f"{path}/")]
+    paths = [above for path in (*leaves, *groups) for above in _groups_above(f"{path}/")]
     owners: dict[str, Variable | Variables] = {"": container}
     owners |= {path: container[path] for path in dict.fromkeys(paths) if path and path not in leaves}
     owners |= leaves
@@ -100,40 +89,6 @@ def attributes_of(container: Variables, leaves: Mapping[str, Variable], groups: 
         for path, owner in owners.items()
         for name, value in owner.attrs.items()
     }
-
-
-def with_attributes(source: Source, attributes: Mapping[str, Any], options: Options) -> Source:
-    """Add the attributes that are asked for, or all where the file is one sample. The others are listed as left out."""
-    named = {name if name not in source.schema else SEPARATOR + name: value for name, value in attributes.items()}
-    is_one_sample = options.sample_axis == "file"
-    wanted = {name: value for name, value in named.items() if is_one_sample or name in (options.fields or ())}
-    if wanted:
-        source = WithConstants(source, wanted)
-    left_out = [name for name in named if name not in wanted]
-    source.info = replace(source.info, left_out=[*source.info.left_out, *left_out])
-    return source
-
-
-class WithConstants(View):
-    """Adds fields whose value is the same for every sample."""
-
-    def __init__(self, inner: Source, values: Mapping[str, Any]) -> None:
-        super().__init__(inner)
-        self._values = values
-        self.schema = inner.schema | {name: replace(field_of([value]), optional=True) for name, value in values.items()}
-
-    def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
-        if fields is None:
-            fields = list(self.schema)
-        columns = self.inner.fetch(positions, [name for name in fields if name not in self._values], pool)
-        for name in self._values.keys() & fields:
-            columns[name] = [copy.copy(self._values[name]) for _ in positions]
-        return {name: columns[name] for name in fields}
-
-    def tiles(self, field: str, pool: Pool) -> Iterator[Tile] | None:
-        if field in self._values:
-            return None
-        return self.inner.tiles(field, pool)
 
 
 class Arrays(Dialect):
@@ -161,14 +116,20 @@ class _Reading:
         self._split: str | None = None
         if options.split != ALL_SPLITS:
             self._split = options.split
-        self._is_split = self._follow_split_table() or self._keep_to_split()
+        if not self._follow_split_table() and not self._keep_to_split():
+            self._split = None
+        self._names = [name for name in options.fields or () if name not in self._attributes]  # the chosen variables
+        self._with_axes = []
+        if isinstance(options.sample_axis, Mapping):
+            self._with_axes = list(options.sample_axis)
+        if container.matlab and not self._names:
+            self._names = self._with_axes
 
     def source(self) -> Source:
         """Return the samples, or raise if the caller must say what they are."""
         asked = self._asked_for()
-        is_one_sample = self._options.sample_axis == "file"
         source: Source
-        if is_one_sample:
+        if self._options.sample_axis == "file":
             chosen = asked or {name: leaf for name, leaf in self._leaves.items() if leaf.kind != "object" or leaf.shape}
             self._check_chosen(chosen)
             source = FileSource(self._container.file, chosen, self._options.allow)
@@ -179,10 +140,9 @@ class _Reading:
             if self._options.sample_axis is None:
                 inferred.append("the first axis counts the samples")
         left_out = [name for name in self._leaves if name not in source.schema]
-        source.info = SourceInfo(left_out=left_out, inferred=inferred, hints=DialectHints(group=self._group))
-        if self._is_split:
-            source.info = replace(source.info, split=self._split)
-        return with_attributes(source, self._attributes, self._options)
+        hints = DialectHints(group=self._group)
+        info = SourceInfo(left_out=left_out, split=self._split, inferred=inferred, hints=hints)
+        return WithAttributes(source, info, self._attributes, self._options)
 
     def _follow_split_table(self) -> bool:
         """Keep to a split of Fuel's table, which `fields` may name as a group. An explicit axis reads all rows."""
@@ -217,33 +177,23 @@ class _Reading:
 
     def _asked_for(self) -> dict[str, Variable]:
         """Return the variables that the options choose, in the options' order."""
-        names = [name for name in self._options.fields or () if name not in self._attributes]
-        with_axes = []
-        if isinstance(self._options.sample_axis, Mapping):
-            with_axes = list(self._options.sample_axis)
-        for name in (*names, *with_axes):
+        for name in (*self._names, *self._with_axes):
             if not self._named_by(name):
                 known = listed([*_with_shapes(self._leaves), *self._attributes])
                 raise UsageError(f"{self._name} has no variable {name!r}, only {known}")
-        if self._container.matlab and not names:
-            names = with_axes
-        return {leaf: self._leaves[leaf] for name in names for leaf in self._named_by(name)}
+        return {leaf: self._leaves[leaf] for name in self._names for leaf in self._named_by(name)}
 
     def _named_by(self, name: str) -> list[str]:
         return [leaf for leaf in self._leaves if is_named_by(leaf, name, self._group)]
 
     def _sliced(self, asked: Named) -> dict[str, Sliced]:
         axes = self._options.sample_axis
-        assert not isinstance(axes, str)
         chosen = asked or _likely_fields(self._leaves)
         self._check_chosen(chosen)
         if axes is None and self._container.matlab:
             problem = f"{self._name} does not say which axis counts the samples: {listed(_with_shapes(chosen))}"
             raise AmbiguousError(problem, self._choices(chosen))
-        fields = {
-            name: Sliced(variable, _axis(self._container, name, variable, axes, self._group))
-            for name, variable in chosen.items()
-        }
+        fields = {name: Sliced(variable, self._axis(name, variable)) for name, variable in chosen.items()}
         if not asked:
             fields = _without_metadata(fields)
         if len({sliced.samples for sliced in fields.values()}) > 1:
@@ -254,15 +204,29 @@ class _Reading:
             self._check_is_stack({name: chosen[name] for name in fields})
         return fields
 
+    def _axis(self, name: str, variable: Variable) -> int:
+        if variable.kind == "object":
+            variable[...]  # raises, naming the class
+        shown = f"{name} {list(variable.shape)}"
+        axis: Any = self._options.sample_axis or 0
+        if isinstance(self._options.sample_axis, Mapping):
+            given = [axis[key] for key in self._with_axes if is_named_by(name, key, self._group)]
+            if not given and self._container.matlab:
+                raise UsageError(f"{self._name}: sample_axis gives no axis for {shown}")
+            axis = next(reversed(given), 0)  # the last name that fits decides
+        # MATLAB drops a last axis of length 1.
+        if not -variable.ndim <= axis < variable.ndim + self._container.matlab:
+            raise UsageError(f"{self._name}: {shown} has no axis {axis}; give one axis per field")
+        if axis < 0:
+            axis += variable.ndim
+        return int(axis)
+
     def _check_chosen(self, chosen: Named) -> None:
         """Raise if there are no variables, or if a sample would hold parts of several splits unasked."""
         if not chosen:
             known = listed(_with_shapes(self._leaves))
             raise FormatError(f"{self._name} has no variable that holds samples; see anyrec.arrays(): {known}")
-        names = list(self._options.fields or ())
-        if not names and self._container.matlab and isinstance(self._options.sample_axis, Mapping):
-            names = list(self._options.sample_axis)
-        on_purpose = {leaf for name in names if split_of(name) for leaf in self._named_by(name)}
+        on_purpose = {leaf for name in self._names if split_of(name) for leaf in self._named_by(name)}
         splits = _splits_of_data([name for name in chosen if name not in on_purpose], chosen)
         if len(splits) > 1:
             raise several_splits(self._name, training_first(splits))
@@ -271,13 +235,10 @@ class _Reading:
         """The variables that were not asked for bear witness too, so that `fields` does not change the verdict."""
         count = len(next(iter(fields.values())))
         beside = {name: leaf for name, leaf in self._leaves.items() if leaf.shape[:1] == (count,)}
-        is_whole = beside.keys() == fields.keys()
-        if may_be_one_sample(beside, self._name) or (not is_whole and self._is_part_of_one_sample(fields)):
+        is_main_part = beside.keys() != fields.keys() and largest(self._leaves) in fields
+        if may_be_one_sample(beside, self._name) or (is_main_part and may_be_one_sample(self._leaves, self._name)):
             problem = f"{self._name} may be one sample, or hold one in each row: {listed(_with_shapes(fields))}"
             raise AmbiguousError(problem, [EACH_FILE, {"sample_axis": 0}])
-
-    def _is_part_of_one_sample(self, fields: Named) -> bool:
-        return largest(self._leaves) in fields and may_be_one_sample(self._leaves, self._name)
 
     def _choices(self, chosen: Named) -> list[Choice]:
         readings = [self._choice(axes, chosen) for axes in likely_axes(chosen, matlab=self._container.matlab)]
@@ -367,26 +328,3 @@ def _fits_one(arrays: Mapping[str, Variable], variable: Variable) -> bool:
         and all(other.shape[0] == 1 for other in arrays.values() if other.kind != "char")
         and (variable.matlab_class is None or any(other.ndim > 2 for other in arrays.values()))
     )
-
-
-def _axis(
-    container: Variables, name: str, variable: Variable, axes: int | Mapping[str, int] | None, group: str | None
-) -> int:
-    if variable.kind == "object":
-        variable[...]  # raises, naming the class
-    if isinstance(axes, Mapping):
-        given = [axis for key, axis in axes.items() if is_named_by(name, key, group)]
-        if not given and container.matlab:
-            raise UsageError(f"{container.file.name}: sample_axis gives no axis for {name} {list(variable.shape)}")
-        axes = next(reversed(given), 0)  # the last name that fits decides
-    axis = axes or 0
-    last_axis = variable.ndim - 1
-    if container.matlab:  # it drops a last axis of length 1
-        last_axis += 1
-    if not -variable.ndim <= axis <= last_axis:
-        raise UsageError(
-            f"{container.file.name}: {name} {list(variable.shape)} has no axis {axis}; give one axis per field"
-        )
-    if axis < 0:
-        return axis + variable.ndim
-    return axis

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from anyrec.errors import DataError, UsageError
-from anyrec.formats.array_source import ArraySource, Sliced
+from anyrec.formats.array_source import ArraySource, Sliced, WithAttributes
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.variables import Variable, Variables
+from anyrec.layouts.axes import Named
 from anyrec.schema import Array, Columns, Field, Options, Shape
 from anyrec.sources.base import Fields, Source, View
 from anyrec.sources.facts import SourceInfo
@@ -78,44 +79,35 @@ class DLoc(Dialect):
                     "dialect='arrays' reads the variables that it has"
                 )
         order = _axis_order(container, leaves, names, options)
-
-        def sliced(variable: Variable) -> Sliced:
-            return Sliced(variable, order.sample_axis(variable.shape), reverse=order.reverse)
-
-        fields = {field: sliced(leaves[name]) for field, name in names.items()}
-        others = {
-            name: sliced(variable)
+        sliced = {
+            name: Sliced(variable, order.sample_axis(variable.shape), reverse=order.reverse)
             for name, variable in leaves.items()
-            if name not in names.values() and variable.shape and variable.kind != "object"
+            if variable.shape and variable.kind != "object"
         }
         if options.as_stored:
-            kept = {name: fields[field] for field, name in names.items()}
-            kept |= {name: other for name, other in others.items() if other.samples == fields[HEATMAP].samples}
+            kept = {name: sliced[name] for name in names.values()}
+            kept |= {name: other for name, other in sliced.items() if other.samples == sliced[HEATMAP].samples}
         else:
-            kept = _for_training(fields, others.get(POSITION))
-        source = ArraySource(container.file, kept)
+            kept = _for_training(sliced, names)
         left_out = [name for name in leaves if name not in kept and name not in names.values()]
-        source.info = SourceInfo(left_out=left_out)
-        return source
+        return WithAttributes(ArraySource(container.file, kept), SourceInfo(left_out=left_out), {}, options)
 
 
 def _is_real(variable: Variable) -> bool:
-    return variable.dtype.kind in "biuf" and variable.kind == "numeric"
+    return variable.kind == "numeric" and variable.ndim > 0 and variable.dtype.kind in "biuf"
 
 
-def _for_training(fields: Mapping[str, Sliced], position: Sliced | None) -> dict[str, Sliced]:
+def _for_training(variables: Mapping[str, Sliced], names: Mapping[str, str]) -> dict[str, Sliced]:
     """Cast the fields to float32, and give the heatmap an axis for its one channel."""
-    cast = {field: replace(sliced, dtype="float32") for field, sliced in fields.items()}
-    grid = fields["features_w_offset"].sample_shape[1:]
+    cast = {field: replace(variables[name], dtype="float32") for field, name in names.items()}
+    grid = cast["features_w_offset"].sample_shape[1:]
     cast[HEATMAP] = replace(cast[HEATMAP], shape=(1, *grid))
-    if position is not None:
-        cast[POSITION] = replace(position, dtype="float32", optional=True)
+    if POSITION in variables:
+        cast[POSITION] = replace(variables[POSITION], dtype="float32", optional=True)
     return cast
 
 
-def _axis_order(
-    container: Variables, leaves: Mapping[str, Variable], names: Mapping[str, str], options: Options
-) -> _AxisOrder:
+def _axis_order(container: Variables, leaves: Named, names: Mapping[str, str], options: Options) -> _AxisOrder:
     """Tell the order of the axes from the variables' shapes, and from `sample_axis` if it is given."""
     features = leaves[names["features_w_offset"]].shape
     found = [order for order in (_NAHW, _WHAN, _AHWN, _NWHA) if _fits(order, features, leaves[HEATMAP].shape)]

@@ -46,7 +46,7 @@ class _PairSource(Source):
         return f"{self._name}, pair {position}"
 
 
-class Pairs(Dialect):
+class PairsDialect(Dialect):
     """A list of image files, two for each pair, and a list of flags that say which pairs show one person."""
 
     name = "pairs"
@@ -92,8 +92,7 @@ class PickleFormat(Format[Pickle]):
         return Pickle(file)
 
     def dialects(self) -> Sequence[Dialect]:
-
-        return [Pairs()]
+        return [PairsDialect()]
 
     def salvage(self, file: File, request: RepairRequest) -> Salvage:
         raise FormatError(f"{file.name} is one pickle, of which no part can be saved")

@@ -34,6 +34,7 @@ class Unreadable:
     matlab_class: str
 
 
+@dataclass(eq=False)
 class Variable(ABC):
     """Reads one array of a MATLAB or HDF5 file, in the orientation that its author saw.
 
@@ -45,11 +46,15 @@ class Variable(ABC):
     - A struct comes as a dict for each element, and `variable["name"]` gives one field as a `Variable`.
     - Any other class, such as a table, raises a `FormatError` that names it.
 
-    Attributes:
+    Args:
+        file: The file that holds it.
         name: Its path in the file, such as "group/x".
         kind: "numeric", "char", "sparse", "cell", "struct", or "object" for a class that cannot be read.
         shape: Its shape. In a MATLAB file, that is what MATLAB's `size` gives.
+        dtype: The type of its elements, which is `object` for a cell or struct.
         matlab_class: MATLAB's name for its class, such as "double". None for a plain HDF5 array.
+
+    Attributes:
         is_coordinate: Whether it labels an axis of other variables, as NetCDF's coordinates do.
 
     Example:
@@ -64,18 +69,14 @@ class Variable(ABC):
     name: str
     kind: VariableKind
     shape: Shape
-    matlab_class: str | None
+    dtype: np.dtype[Any]
+    matlab_class: str | None = None
     is_coordinate = False
 
     @property
     def attrs(self) -> Mapping[str, Any]:
         """Return its attributes, without those that the format keeps for itself or that reading has applied."""
         return {}
-
-    @property
-    @abstractmethod
-    def dtype(self) -> np.dtype[Any]:
-        """Return the type of its elements, which is `object` for a cell or struct."""
 
     @abstractmethod
     def _block(self, picks: Picks) -> Any:
@@ -177,17 +178,9 @@ class Unavailable(Variable):
     """Stands for a variable that cannot be read, so that it hides no other. With `is_data`, it is never passed over."""
 
     def __init__(self, file: File, name: str, error: DataError, *, is_data: bool = False) -> None:
-        self.file = file
-        self.name = name
-        self.kind = "object"
-        self.shape = (0,) if is_data else ()
-        self.matlab_class = None
+        super().__init__(file, name, "object", (0,) if is_data else (), np.dtype(object))
         self._error_type = type(error)
         self._message = str(error)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(object)
 
     def _block(self, picks: Picks) -> Any:
         raise self._error_type(self._message)
@@ -299,6 +292,15 @@ def in_c_order(array: Array) -> Array:
     return out
 
 
+def sparse_matrix(values: Array, rows: Array, starts: Array, shape: Shape) -> Any:
+    """Return a matrix of compressed columns. It is checked in full, as scipy's own reads trust it."""
+    from scipy.sparse import csc_array
+
+    matrix = csc_array((values, rows.astype(np.int64), starts), shape)
+    matrix.check_format(full_check=True)
+    return matrix
+
+
 def objects(values: list[Any], shape: Shape) -> Array:
     """Return an object array of the values. `np.array` would look inside them."""
     return np.fromiter(values, object, len(values)).reshape(shape)
@@ -319,8 +321,10 @@ def _plan(index: Any, shape: Shape) -> tuple[Picks, Any]:
     rest: list[Any] = []
     for part, side in zip(_one_for_each_axis(parts, len(shape)), shape, strict=True):
         if isinstance(part, slice):
-            pick, direction = _ascending(range(side)[part])
-            picks.append(pick)
+            chosen = range(side)[part]
+            direction = int(np.sign(chosen.step))
+            rising = chosen[::direction]
+            picks.append(slice(rising.start, rising.stop, rising.step))
             rest.append(slice(None, None, direction))
         elif isinstance(part, int | np.integer):
             at = range(side)[part]
@@ -345,14 +349,3 @@ def _one_for_each_axis(parts: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
     if missing < 0:
         raise IndexError("too many indices")
     return before + (slice(None),) * missing + after
-
-
-def _ascending(chosen: range) -> tuple[slice, int]:
-    """Return the same positions as an ascending slice, and the step that restores their order."""
-    direction = 1
-    if chosen.step < 0:
-        direction = -1
-    rising = chosen[::direction]
-    if not rising:
-        return slice(0, 0), direction
-    return slice(rising[0], rising[-1] + 1, rising.step), direction

@@ -11,11 +11,10 @@ import numpy as np
 
 from anyrec.errors import DataError, Error, FormatError
 from anyrec.formats.hdf5.chunks import Chunks
-from anyrec.formats.hdf5.handles import Place
-from anyrec.formats.hdf5.layout import chunk_table, fill_value, filters_of, is_direct, lacking_in_h5py
+from anyrec.formats.hdf5.handles import Located
+from anyrec.formats.hdf5.layout import chunk_table, fill_value, filters_of, is_direct
 from anyrec.formats.hdf5.nodes import MAX_DEPTH, ValueReader, child, facts_of, facts_of_type, member_names
 from anyrec.formats.variables import Picks, Variable, batch_axes
-from anyrec.lazy import cached_property
 from anyrec.schema import Array, Shape, Tile
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.rows import read_rows
@@ -62,18 +61,14 @@ def _decoded(value: Any) -> Any:
 class Hdf5Variable(Variable):
     """Reads an array's samples from its bytes where their layout is known, and all else through h5py."""
 
-    def __init__(self, place: Place, name: str, node: Any, *, matlab: bool) -> None:
-        self.file = place.handle.file
-        self.name = name
+    def __init__(self, place: Located, name: str, node: Any, *, matlab: bool) -> None:
+        self._facts = facts_of(node, matlab)
+        super().__init__(place.handle.file, name, *self._facts)
         self._place = place
         self._matlab = matlab
-        self._facts = facts_of(node, matlab)
-        self.kind = self._facts.kind
-        self.shape = self._facts.shape
-        self.matlab_class = self._facts.matlab_class
         self._chunk: Shape | None = getattr(node, "chunks", None)
         self._filters = filters_of(node) if self._chunk else ()
-        self._lacking = lacking_in_h5py(self._filters)
+        self._lacking = [step for step in self._filters if not h5py.h5z.filter_avail(step.number)]  # in h5py
         self._direct = False
         self._chunks: dict[int, Chunks | None] = {}
         self._stored_dtype = self._facts.dtype
@@ -84,10 +79,7 @@ class Hdf5Variable(Variable):
             self._direct = math.prod(self.shape) > 0 and not is_complex and is_direct(node, self._filters)
         if self._direct and not self._chunk:
             self._start: int = node.id.get_offset()
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._facts.dtype
+            self._row_bytes = np.int64(math.prod(node.shape[1:]) * node.dtype.itemsize)
 
     @property
     def attrs(self) -> Mapping[str, Any]:
@@ -137,12 +129,11 @@ class Hdf5Variable(Variable):
         handle, path = self._place
         with handle.opened() as opened:
             node = opened.node(path)
-            return {
-                name: Hdf5Variable(
-                    Place(handle, f"{path}/{name}"), f"{self.name}/{name}", child(node, name), matlab=True
-                )
-                for name in member_names(node)
-            }
+            members = {}
+            for name in member_names(node):
+                place = Located(handle, f"{path}/{name}")
+                members[name] = Hdf5Variable(place, f"{self.name}/{name}", child(node, name), matlab=True)
+            return members
 
     def take(self, rows: Array, axis: int, dtype: np.dtype[Any], pool: Pool, *, reverse: bool = False) -> Array:
         if self._direct and self.kind == "numeric":
@@ -154,10 +145,6 @@ class Hdf5Variable(Variable):
             if chunks is not None:
                 return chunks.take(rows, axes, dtype, pool)
         return super().take(rows, axis, dtype, pool, reverse=reverse)
-
-    @cached_property
-    def _row_bytes(self) -> np.int64:
-        return np.int64(math.prod(self._stored_shape[1:]) * self._stored_dtype.itemsize)
 
     def tiles(self, axis: int, dtype: np.dtype[Any], pool: Pool, *, reverse: bool = False) -> Iterator[Tile] | None:
         chunks = self._layout(axis)
@@ -234,15 +221,7 @@ class _Column(Variable):
         self._names = names
         self._stored_dtype = stored
         self._facts = facts_of_type(table.shape, stored)
-        self.file = table.file
-        self.name = "/".join([table.name, *names])
-        self.kind = self._facts.kind
-        self.shape = self._facts.shape
-        self.matlab_class = self._facts.matlab_class
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._facts.dtype
+        super().__init__(table.file, "/".join([table.name, *names]), *self._facts)
 
     def members(self) -> Mapping[str, Variable]:
         return _columns(self._table, self._names, self._stored_dtype)

@@ -38,7 +38,7 @@ SHARED_CHUNK_BYTES = 8 << 10  # a smaller one inflates sooner than the GIL chang
 FEW_ROWS = 8
 
 
-class Filter(NamedTuple):
+class ChunkFilter(NamedTuple):
     """One step of an array's pipeline."""
 
     number: int
@@ -46,7 +46,7 @@ class Filter(NamedTuple):
     name: str
 
     def __str__(self) -> str:
-        return f"{_NAMES.get(self.number) or self.name or 'a filter'} (filter {self.number})"
+        return f"{self.name or 'a filter'} (filter {self.number})"
 
     @property
     def is_known(self) -> bool:
@@ -54,7 +54,7 @@ class Filter(NamedTuple):
         return self.number in _UNDO
 
 
-def unfiltered(data: Buffer, filters: tuple[Filter, ...], skipped: int, size: int) -> Buffer:
+def unfiltered(data: Buffer, filters: tuple[ChunkFilter, ...], skipped: int, size: int) -> Buffer:
     """Return a chunk's `size` bytes. `skipped` has a bit for each filter that was not applied to it."""
     if len(filters) == 1 and not skipped:
         return _UNDO[filters[0].number](data, size, filters[0].settings)
@@ -151,10 +151,6 @@ _UNDO: dict[int, Callable[[Buffer, int, Settings], Buffer]] = {
     32008: _from_bitshuffle,
     32015: _from_zstd,
 }
-_NAMES = {
-    305: "LZO", 307: "bzip2", 32000: "LZF", 32001: "Blosc", 32004: "LZ4", 32008: "bitshuffle", 32013: "ZFP",
-    32015: "Zstandard", 32017: "SZ", 32024: "SZ3", 32026: "Blosc2",
-}  # fmt: skip
 
 
 class LayerRows(NamedTuple):
@@ -165,28 +161,12 @@ class LayerRows(NamedTuple):
     within: Any  # in the chunk
 
 
-class Edge(NamedTuple):
-    """Describes a strip along one axis."""
-
-    places: range  # in the grid
-    target: slice  # in the output
-    used: slice  # of the strip
-
-
 class Strip(NamedTuple):
     """Holds neighbouring chunks of a layer, which are copied to the output in one step."""
 
     places: list[Shape]  # in the grid
     target: tuple[slice, ...]  # in the output
     used: tuple[slice, ...]  # of the strip
-
-    @classmethod
-    def of(cls, edges: Sequence[Edge]) -> "Strip":
-        """Return the strip that has these edges, one for each axis of a sample."""
-        if not edges:
-            return cls([()], (), ())
-        places, target, used = zip(*edges, strict=True)
-        return cls(list(itertools.product(*places)), target, used)
 
 
 @dataclass(frozen=True)
@@ -202,7 +182,7 @@ class Chunks:
     offsets: Array  # by place in the grid of chunks
     sizes: Array  # 0 for a chunk that was never written
     skipped: Array  # a bit for each filter that was not applied
-    filters: tuple[Filter, ...] = ()
+    filters: tuple[ChunkFilter, ...] = ()
     padded: bool = True  # chunks at the edge are stored at full size
 
     @classmethod
@@ -324,8 +304,16 @@ class Chunks:
         # Transposed one by one, MATLAB's chunks would scatter short runs over the output. Joined, they give whole rows.
         if widths and axes[-1] == 0 and depth == 1:
             widths[-1] = max(1, STRIP_BYTES // self._chunk_bytes)
-        edges_by_axis = map(_edges, box, steps, widths)
-        return [Strip.of(edges) for edges in itertools.product(*edges_by_axis)]
+        strips = [Strip([()], (), ())]
+        for span, step, width in zip(box, steps, widths, strict=True):
+            edges = itertools.pairwise([*span[:: step * width], span.stop])
+            narrower = []
+            for (places, target, used), (start, stop) in itertools.product(strips, edges):
+                places = [(*place, at) for place in places for at in range(start // step, -(-stop // step))]
+                part = slice(start - span.start, stop - span.start)
+                narrower.append(Strip(places, (*target, part), (*used, slice(stop - start))))
+            strips = narrower
+        return strips
 
     def _joined(self, chunks: Iterator[Array], count: int, dtype: np.dtype[Any]) -> Array:
         """Join chunks along the file's first axis. Each is cast as it comes, while the processor's cache has it."""
@@ -350,16 +338,6 @@ class Chunks:
                 f"{self.file.name}: the chunk of {self.name} at offset {offset} is damaged ({error}). "
                 "`anyrec repair` saves the other samples"
             ) from error
-
-
-def _edges(span: range, step: int, width: int) -> list[Edge]:
-    """Cut `span` into runs of `width` chunks, which are each `step` long."""
-    edges = []
-    for start, stop in itertools.pairwise([*span[:: step * width], span.stop]):
-        places = range(start // step, -(-stop // step))
-        target = slice(start - span.start, stop - span.start)
-        edges.append(Edge(places, target, slice(stop - start)))
-    return edges
 
 
 def _by_layer(rows: Array, depth: int) -> list[LayerRows]:

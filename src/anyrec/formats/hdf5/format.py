@@ -42,9 +42,9 @@ class _Hdf5Based(WritableFormat["Hdf5"]):
         return read_metadata(container)
 
     def inline_fields(self, container: "Hdf5", metadata: Metadata, options: Options) -> Source:
-        from anyrec.formats.hdf5.writer import inline_fields
+        from anyrec.formats.hdf5.writer import InlineFields
 
-        return inline_fields(container, metadata)
+        return InlineFields(container, metadata)
 
 
 class Hdf5Format(_Hdf5Based):
@@ -62,9 +62,9 @@ class Hdf5Format(_Hdf5Based):
         return any(file.peek(offset, len(SIGNATURE)) == SIGNATURE for offset in USER_BLOCK_SIZES)
 
     def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.hdf5.paths import Groups, PathTemplate
+        from anyrec.formats.hdf5.paths import GroupsDialect, PathTemplate
 
-        return [Arrays(), DLoc(), Groups(), PathTemplate()]
+        return [Arrays(), DLoc(), GroupsDialect(), PathTemplate()]
 
     def dialects_for(self, container: "Hdf5", options: Options) -> Sequence[Dialect]:
         arrays, dloc, groups, template = self.dialects()

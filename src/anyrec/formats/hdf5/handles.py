@@ -8,9 +8,9 @@ import struct
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache
-from typing import Any, NamedTuple, NoReturn
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import h5py
 
@@ -71,24 +71,16 @@ def _check_heap(file: File, offset: int, heap_size: int) -> None:
             raise DataError(f"the heap at offset {offset} is damaged. `anyrec repair` saves the other samples")
 
 
-class Opened:
+class OpenFile:
     """An open file, with the objects that were last asked for."""
 
     def __init__(self, root: h5py.File) -> None:
         self.root = root
-        self._nodes: dict[str, Any] = {}
-
-    def node(self, path: str) -> Any:
-        """Return the object at a path that `Handle.find` has given."""
-        node = self._nodes.get(path)
-        if node is None:
-            if len(self._nodes) >= MAX_KEPT_NODES:
-                self._nodes = {}
-            node = self._nodes[path] = wrapped(open_id(self.root.id, path))
-        return node
+        # Gives the object at a path that `Handle.find` has given.
+        self.node = lru_cache(MAX_KEPT_NODES)(lambda path: wrapped(open_id(root.id, path)))
 
 
-class Place(NamedTuple):
+class Located(NamedTuple):
     """Where an object lies, once all links are followed."""
 
     handle: "Handle"
@@ -102,47 +94,28 @@ class Handle:
         self.file = file
         self.linked = {} if linked is None else linked  # all files that links have led to, by name
         self._valid_heaps: set[int] = set()
-        self._opened: Opened | None = None
-
-    def opened(self) -> AbstractContextManager[Opened]:
-        """Give the open file. Any DataError in the block is raised again, led by the file's name."""
-        if self.file.remote:  # its stream holds up the garbage collector, and so cannot be kept
-            return self._opened_once()
-        return self
+        self._opened: OpenFile | None = None
 
     @contextmanager
-    def _opened_once(self) -> Iterator[Opened]:
-        try:
-            with self.file.stream() as stream, self._open(stream) as root:
-                yield Opened(root)
-        except Exception as error:
-            self._fail(error)
-
-    def __enter__(self) -> Opened:
-        try:
-            return self._opened or self._keep()
-        except Exception as error:
-            self._fail(error)
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception):
-            self._fail(error)
-        if error is None:
-            self.file.read_many([0], [0])  # HDF5's caches would hide that the file has changed
-
-    def _fail(self, error: Exception) -> NoReturn:
-        self._opened = None
+    def opened(self) -> Iterator[OpenFile]:
+        """Give the open file. Any DataError in the block is raised again, led by the file's name."""
         try:
             with wrap_parse_errors("the HDF5 structure"):
-                raise error
-        except DataError as cause:
-            raise with_location(cause, self.file.name) from None
+                if self.file.remote:  # its stream holds up the garbage collector, and so cannot be kept
+                    with self.file.stream() as stream, self._open(stream) as root:
+                        yield OpenFile(root)
+                    return
+                yield self._opened or self._keep()
+        except DataError as error:
+            self._opened = None
+            raise with_location(error, self.file.name) from None
+        self.file.read_many([0], [0])  # HDF5's caches would hide that the file has changed
 
     def _open(self, stream: io.BufferedReader) -> h5py.File:
         return h5py.File(CheckedStream(self.file, stream, self._valid_heaps), "r")
 
-    def _keep(self) -> Opened:
-        opened = self._opened = Opened(self._open(self.file.stream()))
+    def _keep(self) -> OpenFile:
+        opened = self._opened = OpenFile(self._open(self.file.stream()))
         _kept.append(weakref.ref(self))
         with suppress(IndexError):  # another thread took the last
             while len(_kept) > MAX_KEPT:
@@ -151,13 +124,13 @@ class Handle:
                     oldest._opened = None  # it closes when its last reader lets go
         return opened
 
-    def find(self, path: str, links: int = 0) -> Place | None:
+    def find(self, path: str, links: int = 0) -> Located | None:
         """Follow the links on a path. Return None if nothing is at its end."""
         parts = [part for part in path.split("/") if part not in ("", ".")]
         with self.opened() as opened:
             depth, link = _first_link(opened.root, parts)
         if isinstance(link, h5py.HardLink):
-            return Place(self, "/".join(parts))
+            return Located(self, "/".join(parts))
         if link is None:
             return None
         if links >= MAX_LINKS:

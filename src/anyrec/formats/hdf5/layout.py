@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from anyrec.errors import DataError, Error, FormatError
-from anyrec.formats.hdf5.chunks import Filter
+from anyrec.formats.hdf5.chunks import ChunkFilter
 from anyrec.formats.variables import Picks, Variable
 from anyrec.schema import Array, Shape
 from anyrec.storage.file import File
@@ -19,22 +19,15 @@ from anyrec.storage.file import File
 MAX_CHUNKS = 1 << 28
 MAX_CHUNK_BYTES = (1 << 32) - 1
 
-Selection = list[Array] | None  # the places along each axis, or None for all
 
-
-def filters_of(node: h5py.Dataset) -> tuple[Filter, ...]:
+def filters_of(node: h5py.Dataset) -> tuple[ChunkFilter, ...]:
     """Return the filters in the order in which they were applied."""
     properties = node.id.get_create_plist()
     found = map(properties.get_filter, range(properties.get_nfilters()))
-    return tuple(Filter(number, settings, name.decode(errors="replace")) for number, _, settings, name in found)
+    return tuple(ChunkFilter(number, settings, name.decode(errors="replace")) for number, _, settings, name in found)
 
 
-def lacking_in_h5py(filters: tuple[Filter, ...]) -> list[Filter]:
-    """Return the filters that h5py cannot undo."""
-    return [step for step in filters if not h5py.h5z.filter_avail(step.number)]
-
-
-def is_direct(node: h5py.Dataset, filters: tuple[Filter, ...]) -> bool:
+def is_direct(node: h5py.Dataset, filters: tuple[ChunkFilter, ...]) -> bool:
     """Tell whether the file holds numpy's own bytes, behind filters that we can undo."""
     if not node.shape or node.dtype.hasobject or node.dtype.shape or not _is_numpys(node.id.get_type()):
         return False
@@ -77,7 +70,8 @@ def chunk_table(node: h5py.Dataset, file: File, *, is_filtered: bool) -> dict[st
         offsets = offsets + node.file.userblock_size
 
     # The last chunk is the one that a wrong listing puts where no chunk is.
-    if len(listed) and _only_unlimited_axis(node) and not _is_at(node, places[-1], file, offsets[-1]):
+    has_late_unlimited_axis = node.maxshape.count(None) == 1 and node.maxshape[0] is not None
+    if len(listed) and has_late_unlimited_axis and not _is_at(node, places[-1], file, offsets[-1]):
         places = _corrected_places(node, places)
         if not _is_at(node, places[-1], file, offsets[-1]):
             return {}
@@ -106,12 +100,6 @@ def _listed_chunks(node: h5py.Dataset) -> Array:
     numbers = array.array("q")
     node.id.chunk_iter(lambda it: numbers.extend((it.byte_offset, it.size, it.filter_mask, *it.chunk_offset)))
     return np.array(numbers, np.int64).reshape(-1, 3 + node.ndim)
-
-
-def _only_unlimited_axis(node: h5py.Dataset) -> int | None:
-    if node.maxshape.count(None) != 1:
-        return None
-    return int(node.maxshape.index(None))
 
 
 def _is_at(node: h5py.Dataset, place: Array, file: File, offset: int) -> bool:
@@ -152,47 +140,24 @@ def _omits_user_block() -> bool:
     return not stream.getvalue().startswith(content, offset)
 
 
-class Stated(NamedTuple):
-    """One source of a virtual dataset, as the file states it."""
-
-    target: Selection
-    file_name: str
-    path: str
-    source: Selection
-
-
 class _Part(NamedTuple):
     target: list[Array]
     variable: Variable
     source: list[Array]
 
 
-def stated_sources(node: h5py.Dataset) -> tuple[list[Stated], Any]:
-    """Return a virtual dataset's sources, and the value where it has none."""
-    sources = [
-        Stated(_selection(source.vspace), source.file_name, source.dset_name, _selection(source.src_space))
-        for source in node.virtual_sources()
-    ]
-    return sources, fill_value(node)
-
-
-def _selection(space: Any) -> Selection:
+def _places(space: Any, shape: Shape, where: str) -> list[Array]:
+    """Return the selected places along each axis."""
     if space.get_select_type() == h5py.h5s.SEL_ALL:
-        return None
+        return list(map(np.arange, shape))
     if not space.is_regular_hyperslab():
-        raise FormatError("it maps a region that is no regular block, which anyrec does not support")
+        raise FormatError(f"{where} maps a region that is no regular block, which anyrec does not support")
     axes = list(zip(*space.get_regular_hyperslab(), strict=True))
     if any(h5py.h5s.UNLIMITED in axis for axis in axes):
-        raise FormatError("it maps a region without an end, which anyrec does not support")
+        raise FormatError(f"{where} maps a region without an end, which anyrec does not support")
     return [
         (start + stride * np.arange(count)[:, None] + np.arange(block)).ravel() for start, stride, count, block in axes
     ]
-
-
-def _places(selection: Selection, shape: Shape) -> list[Array]:
-    if selection is None:
-        return list(map(np.arange, shape))
-    return selection
 
 
 def _long_axes(places: list[Array]) -> list[int]:
@@ -200,30 +165,26 @@ def _long_axes(places: list[Array]) -> list[int]:
 
 
 class Virtual(Variable):
-    """A virtual dataset. `described` has its shape, type and attributes, and `find` gives a source's variable."""
+    """A virtual dataset. `outline` has its shape, type and attributes, and `find` gives a source's variable."""
 
-    def __init__(
-        self, described: Variable, sources: list[Stated], fill: Any, find: Callable[[Stated], Variable]
-    ) -> None:
-        self._described = described
-        self.file = described.file
-        self.name = described.name
-        self.kind = described.kind
-        self.shape = described.shape
-        self.matlab_class = None
+    def __init__(self, outline: Variable, sources: list[Any], fill: Any, find: Callable[[str, str], Variable]) -> None:
+        super().__init__(outline.file, outline.name, outline.kind, outline.shape, outline.dtype)
+        self._outline = outline
         self._fill = fill
-        self._parts = [self._part(stated, find(stated)) for stated in sources]
+        self._parts = [self._part(stated, find) for stated in sources]
         self._bounds = np.array([[(along[0], along[-1]) for along in part.target] for part in self._parts])
 
-    def _part(self, stated: Stated, variable: Variable) -> _Part:
+    def _part(self, stated: Any, find: Callable[[str, str], Variable]) -> _Part:
+        where = f"{self.file.name}: the virtual dataset {self.name}"
+        target = _places(stated.vspace, self.shape, where)
+        variable = find(stated.file_name, stated.dset_name)
         if variable.kind == "object":
             variable[...]  # raises, naming the cause
-        part = _Part(_places(stated.target, self.shape), variable, _places(stated.source, variable.shape))
+        part = _Part(target, variable, _places(stated.src_space, variable.shape, where))
         sides = [[len(places[axis]) for axis in _long_axes(places)] for places in (part.target, part.source)]
         is_inside = len(part.source) == variable.ndim and all(
             len(along) and along[-1] < side for along, side in zip(part.source, variable.shape, strict=True)
         )
-        where = f"{self.file.name}: the virtual dataset {self.name}"
         if not is_inside or math.prod(sides[0]) != math.prod(sides[1]):
             raise DataError(f"{where} needs other elements than {variable.file.name} has in {variable.name}")
         if sides[0] != sides[1]:
@@ -233,12 +194,8 @@ class Virtual(Variable):
         return part
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._described.dtype
-
-    @property
     def attrs(self) -> Mapping[str, Any]:
-        return self._described.attrs
+        return self._outline.attrs
 
     def _block(self, picks: Picks) -> Any:
         wanted = [_wanted(pick, side) for pick, side in zip(picks, self.shape, strict=True)]

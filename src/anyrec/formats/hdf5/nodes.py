@@ -8,7 +8,7 @@ import numpy as np
 
 from anyrec.errors import DataError, FormatError
 from anyrec.formats.hdf5.handles import open_id, wrapped
-from anyrec.formats.variables import MATLAB_DTYPES, Picks, Unreadable, VariableKind, objects, whole_value
+from anyrec.formats.variables import MATLAB_DTYPES, Picks, Unreadable, VariableKind, objects, sparse_matrix, whole_value
 from anyrec.schema import Array, Shape
 
 MAX_DEPTH = 100
@@ -47,17 +47,16 @@ def _has_data_in_other_files(node_id: Any) -> bool:
 
 def member_names(node: h5py.Group) -> list[str]:
     """Return the names in a group, or a struct's fields in MATLAB's order."""
+    if not isinstance(node, h5py.Group):  # a struct without fields
+        return []
     if "MATLAB_fields" in node.attrs:
         names = node.attrs["MATLAB_fields"]
         if isinstance(names, h5py.Reference):  # a long list lies in a dataset of its own
             names = node.file[names]
         listed = [name.tobytes().decode() for name in names]
-        if isinstance(node, h5py.Group):  # MATLAB may list a field that it does not store
-            return [name for name in listed if node.id.links.exists(name.encode())]
-        return listed
-    if isinstance(node, h5py.Group):
-        return list(node)
-    return []
+        # MATLAB may list a field that it does not store.
+        return [name for name in listed if node.id.links.exists(name.encode())]
+    return list(node)
 
 
 def facts_of(node: Any, matlab: bool) -> NodeFacts:
@@ -322,8 +321,6 @@ def _numbers(stored: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _sparse(node: h5py.Group, facts: NodeFacts) -> Any:
-    from scipy.sparse import csc_array
-
     starts = child(node, "jc")[...].ravel().astype(np.int64)
 
     def entries(name: str) -> Any:
@@ -331,8 +328,4 @@ def _sparse(node: h5py.Group, facts: NodeFacts) -> Any:
             return np.empty(0)
         return child(node, name)[...].ravel()[: starts[-1]]
 
-    values = _numbers(entries("data"), facts.dtype)
-    rows = entries("ir").astype(np.int64)
-    matrix = csc_array((values, rows, starts), facts.shape)
-    matrix.check_format(full_check=True)
-    return matrix
+    return sparse_matrix(_numbers(entries("data"), facts.dtype), entries("ir"), starts, facts.shape)

@@ -11,8 +11,8 @@ import h5py
 import numpy as np
 
 from anyrec.errors import DataError, FormatError, UsageError
-from anyrec.formats.array_source import ArraySource, Sliced, WholeValues
-from anyrec.formats.arrays import attribute_name, attributes_of, with_attributes
+from anyrec.formats.array_source import ArraySource, Sliced, WholeValues, WithAttributes
+from anyrec.formats.arrays import attribute_name, attributes_of
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.hdf5.handles import open_id
 from anyrec.formats.hdf5.reader import HIDDEN, Hdf5
@@ -49,6 +49,7 @@ class PathSource(Source):
         self.root = root
         self._values: dict[str, WholeValues] = {}
         self._attributes: dict[str, tuple[str, str]] = {}  # the part that has it, and its name there
+        self._beside: dict[str, Source] = {}  # the arrays with a row for each sample
 
     @abstractmethod
     def path(self, part: str, position: int) -> str:
@@ -72,9 +73,9 @@ class PathSource(Source):
                 for name, value in attrs.items():
                     _keep_few(attributes.setdefault((part, name), []), value)
         self._values = {name: WholeValues(found, options.allow) for name, found in variables.items()}
-        self.schema = {name: values.field for name, values in self._values.items()}
-        for name in self.schema:
-            self.schema[name] = replace(self.schema[name], optional=not all(name in own for own in present))
+        self.schema = {}
+        for name, values in self._values.items():
+            self.schema[name] = replace(values.field, optional=not all(name in own for own in present))
         for (part, name), found in attributes.items():
             is_only = len(variables) == 1 and ("", name) not in attributes
             field = attribute_name("" if is_only else part, name, variables)
@@ -90,11 +91,13 @@ class PathSource(Source):
         for field in fields:
             if field in self._values:
                 columns[field] = self._values[field].column(self, positions, self._stored(field, places))
-                continue
-            part, name = self._attributes[field]
-            if part not in attrs:
-                attrs[part] = [self.root.attrs_at(self.path(part, position)) for position in places]
-            columns[field] = [found.get(name, Absent.FIELD) for found in attrs[part]]
+            elif field in self._beside:
+                columns |= self._beside[field].fetch(positions, [field], pool)
+            else:
+                part, name = self._attributes[field]
+                if part not in attrs:
+                    attrs[part] = [self.root.attrs_at(self.path(part, position)) for position in places]
+                columns[field] = [found.get(name, Absent.FIELD) for found in attrs[part]]
         return columns
 
     def _stored(self, field: str, places: list[int]) -> list[Any]:
@@ -115,7 +118,7 @@ def _keep_few(kept: list[Any], item: Any) -> None:
         kept.append(item)
 
 
-class Groups(Dialect):
+class GroupsDialect(Dialect):
     """Takes each numbered group for a sample, and the arrays in it for its fields."""
 
     name = "groups"
@@ -124,7 +127,8 @@ class Groups(Dialect):
         parent = _parent_of_samples(container)
         if parent is None:
             return None
-        names = _some_names(parent)
+        names = list(parent)
+        names = [names[at] for at in evenly_spaced(len(names), 64)]
         if len(set(map(split_of, names)) - {None}) > 1 or not _is_one_sample(parent[names[0]]):
             return None
         if not are_sample_groups(names, _shapes(parent, names)):
@@ -135,17 +139,12 @@ class Groups(Dialect):
         parent = _parent_of_samples(container)
         if parent is None:
             raise FormatError(f"{container.file.name} has no numbered groups; try without dialect=")
-        source = _GroupSource(container, parent, options)
         left_out = [name for name in container if parent is not container and name != parent.path]
-        source.info = SourceInfo(keyed=True, left_out=left_out, inferred=[f"each group in /{parent.path} is a sample"])
+        info = SourceInfo(keyed=True, left_out=left_out, inferred=[f"each group in /{parent.path} is a sample"])
         if options.split and is_meant(options.split, parent.path):
-            source.info = replace(source.info, split=options.split)
-        return with_attributes(source, attributes_of(container, {}, [parent.path]), options)
-
-
-def _some_names(group: Hdf5) -> list[str]:
-    names = list(group)
-    return [names[at] for at in evenly_spaced(len(names), 64)]
+            info = replace(info, split=options.split)
+        source = _GroupSource(container, parent, options)
+        return WithAttributes(source, info, attributes_of(container, {}, [parent.path]), options)
 
 
 def _shapes(parent: Hdf5, names: list[str]) -> Iterator[Shape]:
@@ -257,19 +256,20 @@ class PathTemplate(Dialect):
             if sort is None:
                 raise FormatError(f"{where}: its paths follow no template; give one with pattern=")
             template = sort(names)
-        source: Source = _TemplateSource(container, template, paths, options)
+        matches = _TemplateSource(container, template, paths, options)
+        source: Source = matches
         sizes = [1] * len(source)
         if options.sample_axis is not None:
-            source = _rows_of(source, options)
+            source = _rows_of(matches, options)
             sizes = list(map(len, source.sources))
-        source.info = SourceInfo(
+        info = SourceInfo(
             keyed=options.sample_axis is None,
             left_out=[name for name in _other_paths(template) if name not in source.schema],
             inferred=[f"pattern={template.pattern.text!r}"],
             split=options.split if splits else None,
         )
         above = posixpath.dirname(template.pattern.text.partition("{")[0])
-        source = with_attributes(source, attributes_of(container, {}, [above] * (not splits)), options)
+        source = WithAttributes(source, info, attributes_of(container, {}, [above] * (not splits)), options)
         if not template.pattern.has_label:
             return source
         labels, classes = labels_of(template, splits, paths, options.classes)
@@ -325,13 +325,13 @@ def _listing(root: Hdf5) -> tuple[ByteKeys, ByteKeys]:
 
     def build() -> dict[str, Array]:
         found: list[tuple[bytes, int]] = []
-        with root.opened() as file:
-            file.id.links.visit(lambda path, link: found.append((path, link.type)), info=True)
+        with root.opened() as opened:
+            opened.root.id.links.visit(lambda path, link: found.append((path, link.type)), info=True)
             shown = [(path.decode(errors="surrogateescape"), kind) for path, kind in found]
             shown = [(path, kind) for path, kind in shown if path.partition("/")[0] not in HIDDEN]
             parents = {posixpath.dirname(path) for path, _ in shown}
             hard = [path for path, kind in shown if kind == h5py.h5l.TYPE_HARD and path not in parents]
-            direct = names_of([path for path in hard if isinstance(open_id(file.id, path), h5py.h5d.DatasetID)])
+            direct = names_of([path for path in hard if isinstance(open_id(opened.root.id, path), h5py.h5d.DatasetID)])
         links = names_of([path for path, kind in shown if kind != h5py.h5l.TYPE_HARD])
         return {"blob": direct.blob, "bounds": direct.bounds, "link_blob": links.blob, "link_bounds": links.bounds}
 
@@ -353,9 +353,9 @@ class _TemplateSource(PathSource):
         if "" in template.fields and "image" not in self.schema and self.schema["data"].kind == "picture":
             self._stored_names = {name or "image": name for name in template.fields}
             self._describe(options)
-        self._beside = self._numbered_alike(options)
-        if self._beside:
-            self.schema |= self._beside.schema
+        numbers, is_number = template.keys.as_numbers()
+        if options.sample_axis is None and is_number.all() and (numbers == np.arange(len(self))).all():
+            self._add_rows(options)
 
     def _describe(self, options: Options) -> None:
         # A copy must not miss an attribute that only some samples have.
@@ -363,21 +363,14 @@ class _TemplateSource(PathSource):
         probed |= {int(at) for rows in self._template.fields.values() for at in (rows.argmax(), rows.argmin())}
         self.describe(((position, self.variables(position)) for position in sorted(probed)), options)
 
-    def _numbered_alike(self, options: Options) -> ArraySource | None:
-        """Return the arrays with a row for each sample, such as labels, if the samples are numbered like rows."""
-        numbers, is_number = self._template.keys.as_numbers()
-        if options.sample_axis is not None or not is_number.all() or (numbers != np.arange(len(self))).any():
-            return None
-        rows = {str(self._template.names[row]): row for row in _other_rows(self._template)[:MAX_NAMED]}
-        others = {name: self.root.member(text_of(self._paths.at(rows[name]))) for name in rows}
-        fields = {
-            name: Sliced(variable, 0)
-            for name, variable in others.items()
-            if name not in self.schema and isinstance(variable, Variable) and variable.shape[:1] == (len(self),)
-        }
-        if not fields:
-            return None
-        return ArraySource(self.root.file, fields, allow=options.allow)
+    def _add_rows(self, options: Options) -> None:
+        """Add the arrays with a row for each sample, such as labels, where the samples are numbered like rows."""
+        for row in _other_rows(self._template)[:MAX_NAMED]:
+            name = str(self._template.names[row])
+            variable = self.root.member(text_of(self._paths.at(row)))
+            if name not in self.schema and isinstance(variable, Variable) and variable.shape[:1] == (len(self),):
+                self._beside[name] = ArraySource(self.root.file, {name: Sliced(variable, 0)}, options.allow)
+                self.schema |= self._beside[name].schema
 
     def variables(self, position: int) -> dict[str, Variable]:
         members = {name: self.root.member(self.path(name, position)) for name in self._stored_names}
@@ -404,16 +397,6 @@ class _TemplateSource(PathSource):
         if not self._template.is_optional(self._stored_names[field]):
             raise DataError(f"{self.root.file.name}: the dataset {self.path(field, position)} is missing")
 
-    def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
-        if self._beside is None:
-            return super().fetch(positions, fields, pool)
-        if fields is None:
-            fields = list(self.schema)
-        beside = [name for name in fields if name in self._beside.schema]
-        columns = super().fetch(positions, [name for name in fields if name not in beside], pool)
-        columns |= self._beside.fetch(positions, beside, pool)
-        return {name: columns[name] for name in fields}
-
     def key(self, position: int) -> Key:
         return self._template.keys[position]
 
@@ -424,9 +407,8 @@ class _TemplateSource(PathSource):
         return f"{self.root.file.name}, key {self.key(position)!r}"
 
 
-def _rows_of(source: Source, options: Options) -> ConcatSource:
+def _rows_of(source: _TemplateSource, options: Options) -> ConcatSource:
     """Return the rows of each sample's arrays as the samples."""
-    assert isinstance(source, _TemplateSource)
     if options.sample_axis != 0:
         raise UsageError("with pattern=, sample_axis can only be 0, which makes each row of each match a sample")
     parts = []

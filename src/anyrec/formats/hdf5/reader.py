@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,8 +11,8 @@ import numpy as np
 from anyrec.errors import DataError, FormatError, wrap_parse_errors
 from anyrec.formats.base import Salvage, SalvagedContainer
 from anyrec.formats.hdf5.arrays import Hdf5Variable, user_attributes
-from anyrec.formats.hdf5.handles import MAX_LINKS, Handle, Place, open_id
-from anyrec.formats.hdf5.layout import Stated, Virtual, stated_sources
+from anyrec.formats.hdf5.handles import MAX_LINKS, Handle, Located, open_id
+from anyrec.formats.hdf5.layout import Virtual, fill_value
 from anyrec.formats.hdf5.nodes import MAX_DEPTH
 from anyrec.formats.variables import Picks, Unavailable, Variable, Variables
 from anyrec.lazy import cached_property
@@ -49,37 +48,29 @@ def _pop_missing(attrs: dict[str, Any]) -> list[float]:
     return [number for name in names for number in np.ravel(attrs.pop(name)).tolist() if not np.isnan(number)]
 
 
-class Unpacked(Variable):
+class _AsMeant(Variable):
     """An array as its attributes mean it. If it is packed or may miss values, it is of floats, and those are NaN."""
 
     def __init__(self, packed: Variable) -> None:
+        super().__init__(packed.file, packed.name, packed.kind, packed.shape, packed.dtype)
         self.packed = packed
-        self.file = packed.file
-        self.name = packed.name
-        self.kind = packed.kind
-        self.shape = packed.shape
-        self.matlab_class = None
         self.is_coordinate = packed.is_coordinate
         attrs = dict(packed.attrs)
         self._attrs = attrs
         self._missing = _pop_missing(attrs)
         kind = _KIND_BY_UNSIGNED.get(str(attrs.pop("_Unsigned", "")).lower())
-        self._dtype = self._meant_dtype = packed.dtype
         if kind and packed.dtype.kind in "iu":
-            self._dtype = self._meant_dtype = np.dtype(f"{kind}{packed.dtype.itemsize}")
+            self.dtype = np.dtype(f"{kind}{packed.dtype.itemsize}")
+        self._meant_dtype = self.dtype
         if self._missing and packed.dtype.kind in "iu":
-            self._dtype = np.result_type(packed.dtype, np.float32)
+            self.dtype = np.result_type(packed.dtype, np.float32)
         self._is_packed = any(_packs(attrs.get(name), packed.dtype) for name in _PACKING)
         if self._is_packed:
             with wrap_parse_errors(f"{self.file.name}: scale_factor or add_offset of {self.name}"):
                 given = {name: np.reshape(attrs.pop(name), ()) for name in _PACKING if name in attrs}
-                self._dtype = np.result_type(packed.dtype, np.float32, *(value.dtype for value in given.values()))
-                self._scale = self._dtype.type(given.get("scale_factor", 1))
-                self._offset = self._dtype.type(given.get("add_offset", 0))
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._dtype
+                self.dtype = np.result_type(packed.dtype, np.float32, *(value.dtype for value in given.values()))
+                self._scale = self.dtype.type(given.get("scale_factor", 1))
+                self._offset = self.dtype.type(given.get("add_offset", 0))
 
     @property
     def attrs(self) -> Mapping[str, Any]:
@@ -87,7 +78,7 @@ class Unpacked(Variable):
 
     def _unpacked(self, stored: Array, dtype: np.dtype[Any]) -> Array:
         meant = stored.astype(self._meant_dtype, copy=False)
-        values = meant.astype(self._dtype, copy=self._is_packed or bool(self._missing))
+        values = meant.astype(self.dtype, copy=self._is_packed or bool(self._missing))
         if self._is_packed:
             values *= self._scale
             values += self._offset
@@ -96,7 +87,7 @@ class Unpacked(Variable):
         return values.astype(dtype, copy=False)
 
     def _block(self, picks: Picks) -> Any:
-        return self._unpacked(np.asarray(self.packed._block(picks)), self._dtype)
+        return self._unpacked(np.asarray(self.packed._block(picks)), self.dtype)
 
     def take(self, rows: Array, axis: int, dtype: np.dtype[Any], pool: Pool, *, reverse: bool = False) -> Array:
         return self._unpacked(self.packed.take(rows, axis, self.packed.dtype, pool, reverse=reverse), dtype)
@@ -114,15 +105,17 @@ class Unpacked(Variable):
 class Hdf5(Variables):
     """Maps names to the members of an HDF5 file, or of its group at `path`."""
 
+    format = "hdf5"
+
     def __init__(
-        self, file: File, *, matlab: bool, path: str = "", place: Place | None = None, ancestors: tuple[Any, ...] = ()
+        self, file: File, *, matlab: bool, path: str = "", place: Located | None = None, ancestors: tuple[Any, ...] = ()
     ) -> None:
         self.file = file
         self.matlab = matlab
         self.path = path
-        self.place = place or Place(Handle(file), "")
+        self.place = place or Located(Handle(file), "")
+        self.opened = self.place.handle.opened
         self._ancestors = ancestors  # the files and addresses of the groups on the way here
-        self.format = "hdf5"
         if matlab:
             self.format = "mat-v7.3"
         self._members: dict[str, Variable | Variables] = {}
@@ -133,15 +126,9 @@ class Hdf5(Variables):
         linked = self.place.handle.linked
         return [self.file, *(linked[name].file for name in sorted(linked) if name != self.file.name)]
 
-    @contextmanager
-    def opened(self) -> Iterator[h5py.File]:
-        """Give the file as h5py has it. Any DataError in the block is raised again, led by the file's name."""
-        with self.place.handle.opened() as opened:
-            yield opened.root
-
     @cached_property
     def _names(self) -> list[str]:
-        with self.place.handle.opened() as opened:
+        with self.opened() as opened:
             group = opened.node(self.place.path)
             names = [name for name in link_names(group) if name not in HIDDEN]
             if "_NCProperties" in opened.root.attrs:
@@ -187,13 +174,13 @@ class Hdf5(Variables):
 
     @property
     def attrs(self) -> Mapping[str, Any]:
-        with self.place.handle.opened() as opened:
+        with self.opened() as opened:
             return user_attributes(opened.node(self.place.path).id)
 
     def attrs_at(self, path: str) -> Mapping[str, Any]:
         """Return the attributes of what is at a path from the file's root. What is not there has none."""
-        with self.opened() as root:
-            node_id = _open_or_none(root.id, path)
+        with self.opened() as opened:
+            node_id = _open_or_none(opened.root.id, path)
             if node_id is not None:
                 return user_attributes(node_id)
         member = self.member(path)
@@ -201,8 +188,8 @@ class Hdf5(Variables):
 
     def values_at(self, paths: Sequence[str]) -> list[Any]:
         """Read whole variables by their paths from the file's root. `Absent.FIELD` stands for one that is not there."""
-        with self.opened() as root:
-            values = [_plain_numbers(_open_or_none(root.id, path)) for path in paths]
+        with self.opened() as opened:
+            values = [_plain_numbers(_open_or_none(opened.root.id, path)) for path in paths]
         for at, path in enumerate(paths):
             if values[at] is None:
                 values[at] = self._value(path)
@@ -243,7 +230,7 @@ def _is_bare_dimension(group: h5py.Group, name: str) -> bool:
 
 
 def _has_cf_attributes(node_id: Any) -> bool:
-    return any(h5py.h5a.exists(node_id, name) for name in CF_ATTRIBUTES)
+    return h5py.h5a.get_num_attrs(node_id) > 0 and any(h5py.h5a.exists(node_id, name) for name in CF_ATTRIBUTES)
 
 
 def _plain_numbers(node_id: Any) -> Any:
@@ -251,7 +238,7 @@ def _plain_numbers(node_id: Any) -> Any:
     if not isinstance(node_id, h5py.h5d.DatasetID) or node_id.get_offset() is None or not node_id.get_storage_size():
         return None
     stored = node_id.get_type()
-    if not isinstance(stored, _NUMBER_TYPES) or (h5py.h5a.get_num_attrs(node_id) and _has_cf_attributes(node_id)):
+    if not isinstance(stored, _NUMBER_TYPES) or _has_cf_attributes(node_id):
         return None
     dtype = stored.dtype.newbyteorder("=")
     numbers = np.empty(node_id.shape, dtype)
@@ -259,21 +246,19 @@ def _plain_numbers(node_id: Any) -> Any:
     return numbers[()]
 
 
-def _variable(place: Place, name: str, *, matlab: bool) -> Variable:
+def _variable(place: Located, name: str, *, matlab: bool) -> Variable:
     variable = _stored_variable(place, name, matlab=matlab)
     if matlab or variable.kind != "numeric" or variable.dtype.kind not in "iuf":
         return variable
     with place.handle.opened() as opened:
         node = opened.node(place.path)
-        if not h5py.h5a.get_num_attrs(node.id):
-            return variable
-        variable.is_coordinate = "REFERENCE_LIST" in node.attrs
+        variable.is_coordinate = h5py.h5a.exists(node.id, b"REFERENCE_LIST")
         if not _has_cf_attributes(node.id):
             return variable
-    return Unpacked(variable)
+    return _AsMeant(variable)
 
 
-def _stored_variable(place: Place, name: str, *, matlab: bool, depth: int = 0) -> Variable:
+def _stored_variable(place: Located, name: str, *, matlab: bool, depth: int = 0) -> Variable:
     """Return a variable as it is stored. One that cannot be read raises when it is, and hides no other."""
     file = place.handle.file
     with place.handle.opened() as opened:
@@ -281,24 +266,18 @@ def _stored_variable(place: Place, name: str, *, matlab: bool, depth: int = 0) -
         variable = Hdf5Variable(place, name, node, matlab=matlab)
         if variable.kind == "object" and not matlab:
             return Unavailable(file, name, _unsupported(file, name, f"is {variable.matlab_class}"))
-        if not isinstance(node, h5py.Dataset):
-            return variable
-        if node.external:
+        if getattr(node, "external", None):
             return Unavailable(file, name, _unsupported(file, name, "keeps its bytes in raw files"), is_data=True)
-        if not node.is_virtual:
+        if not getattr(node, "is_virtual", False):
             return variable
-        try:
-            sources, fill = stated_sources(node)
-        except FormatError as error:
-            return Unavailable(file, name, FormatError(f"{file.name}: {name} is virtual, and {error}"), is_data=True)
+        sources = node.virtual_sources()
+        fill = fill_value(node)
 
-    def find(stated: Stated) -> Variable:
-        other = place.handle.beside(stated.file_name)
-        found = other.find(stated.path)
+    def find(file_name: str, path: str) -> Variable:
+        other = place.handle.beside(file_name)
+        found = other.find(path)
         if found is None or depth >= MAX_LINKS:
-            raise DataError(
-                f"{file.name}: the virtual dataset {name} needs {stated.path}, which {other.file.name} lacks"
-            )
+            raise DataError(f"{file.name}: the virtual dataset {name} needs {path}, which {other.file.name} lacks")
         return _stored_variable(found, found.path, matlab=False, depth=depth + 1)
 
     try:
@@ -339,7 +318,7 @@ def salvage(file: File, *, matlab: bool) -> Salvage:
         file = _MaybeCut(file.location)
     container = Hdf5(file, matlab=matlab)
     for _, variable in container.leaves():
-        if isinstance(variable, Unpacked):
+        if isinstance(variable, _AsMeant):
             variable = variable.packed
         if isinstance(variable, Hdf5Variable):
             variable.do_without_chunk_list()

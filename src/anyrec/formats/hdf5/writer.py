@@ -22,9 +22,8 @@ from anyrec.formats.variables import MATLAB_DTYPES, Variable
 from anyrec.keys import offsets_of
 from anyrec.metadata import RESERVED, FieldMeta, Manifest, Metadata, load_block
 from anyrec.schema import Array, Column, Columns, Kind, Shape
-from anyrec.sources.base import Fields, Source
+from anyrec.sources.base import Fields
 from anyrec.storage.durable import sync
-from anyrec.storage.file import File
 from anyrec.storage.local import LocalFile
 from anyrec.threads import Pool
 from anyrec.writing.sink import EncodedBatch, Sink, Store
@@ -50,6 +49,8 @@ _UNTIMED = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
 _UNTIMED.set_obj_track_times(False)
 _type_of = cache(h5py.h5t.py_create)
 
+_Targets = list[tuple[h5py.Dataset, FieldMeta]]  # each variable, with the field that it holds
+
 
 def read_metadata(container: Hdf5) -> Metadata | None:
     """Return the metadata in the file, if it has any."""
@@ -58,8 +59,8 @@ def read_metadata(container: Hdf5) -> Metadata | None:
         home = MATLAB_HOME
 
     def read(name: str, part: slice) -> bytes:
-        with container.opened() as root:
-            group = root.get(root.attrs.get(RESERVED, home))
+        with container.opened() as opened:
+            group = opened.root.get(opened.root.attrs.get(RESERVED, home))
             if group is None:
                 return b""
             return bytes(group[name][part].tobytes())
@@ -68,19 +69,6 @@ def read_metadata(container: Hdf5) -> Metadata | None:
     if not text:
         return None
     return Metadata.parse(container.file, text, lambda _, offset, size: read("rows", slice(offset, offset + size)))
-
-
-def inline_fields(container: Hdf5, metadata: Metadata) -> Source:
-    """Open the variables that hold the fields."""
-    fields = {}
-    for field in metadata.manifest.fields:
-        variable = container.get(field.variable or field.name)
-        if not isinstance(variable, Variable):
-            raise DataError(
-                f"{container.file.name} lacks {field.variable}, which anyrec wrote; dialect='arrays' reads the rest"
-            )
-        fields[field.name] = Sliced(variable, 0, shape=_sample_shape(field, variable))
-    return _InlineFields(container.file, fields, metadata)
 
 
 def _sample_shape(field: FieldMeta, variable: Variable) -> Shape | None:
@@ -92,10 +80,23 @@ def _sample_shape(field: FieldMeta, variable: Variable) -> Shape | None:
     return field.shape
 
 
-class _InlineFields(ArraySource):
-    def __init__(self, file: File, fields: dict[str, Sliced], metadata: Metadata) -> None:
-        super().__init__(file, fields, probe=False)
+class InlineFields(ArraySource):
+    """The variables that hold the fields of a file that anyrec wrote."""
+
+    def __init__(self, container: Hdf5, metadata: Metadata) -> None:
         self._field_metas = {field.name: field for field in metadata.manifest.fields}
+        fields = {}
+        for name, field in self._field_metas.items():
+            variable = container.get(field.variable or name)
+            if not isinstance(variable, Variable):
+                raise DataError(
+                    f"{container.file.name} lacks {field.variable}, which anyrec wrote; dialect='arrays' reads the rest"
+                )
+            fields[name] = Sliced(variable, 0, shape=_sample_shape(field, variable))
+        super().__init__(container.file, fields)
+
+    def _probe(self, name: str, allow: Sequence[str]) -> None:
+        """The manifest says what the fields hold."""
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         columns = super().fetch(positions, fields, pool)
@@ -156,11 +157,11 @@ class Hdf5Sink(Sink):
         # Through a Python file, a full disk is an ordinary OSError.
         with self.path.open("w+b") as stream:
             with h5py.File(stream, "w", userblock_size=len(self.user_block), libver="earliest", rdcc_nbytes=0) as root:
-                variables = [self.create(root, field, manifest.count) for field in fields]
+                variables = [(self.create(root, field, manifest.count), field) for field in fields]
                 self._copy_metadata(root, spool, replace(manifest, fields=tuple(fields)))
                 for start, offset, size, checksum in manifest.blocks:
                     table = load_block(spool.read(offset, size), checksum)
-                    self._fill_block(variables, fields, start, table, spool)
+                    self._fill_block(variables, start, table, spool)
                     if start and self.journal.disk.is_idle():  # so that the disk works now, and not only afterwards
                         self.journal.disk.run(sync, self.path)
             stream.seek(0)
@@ -168,19 +169,12 @@ class Hdf5Sink(Sink):
         spool.close()
         self.journal.disk.wait()
 
-    def _fill_block(
-        self,
-        variables: list[h5py.Dataset],
-        fields: list[FieldMeta],
-        start: int,
-        table: Mapping[str, Array],
-        spool: LocalFile,
-    ) -> None:
+    def _fill_block(self, variables: _Targets, start: int, table: Mapping[str, Array], spool: LocalFile) -> None:
         """Copy the samples that one block of metadata describes."""
         spooled = []
-        for number, field in enumerate(fields):
+        for number, (variable, field) in enumerate(variables):
             if field.kind == "number":
-                self.fill(variables[number], field, start, table[f"value{number}"])
+                self.fill(variable, field, start, table[f"value{number}"])
             else:
                 spooled.append(number)
         step = FILLED_ALONE
@@ -190,7 +184,7 @@ class Hdf5Sink(Sink):
             for number in spooled:
                 offsets = table[f"offset{number}"][at : at + step].tolist()
                 sizes = table[f"size{number}"][at : at + step].tolist()
-                self.fill(variables[number], fields[number], start + at, spool.read_many(offsets, sizes))
+                self.fill(*variables[number], start + at, spool.read_many(offsets, sizes))
 
     def _copy_metadata(self, root: h5py.File, spool: LocalFile, manifest: Manifest) -> None:
         blocks = manifest.blocks

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyrec.formats.variables import MATLAB_DTYPES, NO_CHARACTER, VariableKind, objects
+from anyrec.formats.variables import MATLAB_DTYPES, NO_CHARACTER, VariableKind, objects, sparse_matrix
 from anyrec.schema import Array, Shape
 from anyrec.storage.file import File
 
@@ -146,8 +146,7 @@ class _Parser:
         if class_number == OPAQUE:
             name = self._name()
             self._name()  # of the type system
-            class_name = self._name()
-            return MatrixHead(name, "object", (), class_name)
+            return MatrixHead(name, "object", (), self._name())
         shape = tuple(self._numbers().tolist())
         if len(shape) < 2 or min(shape) < 0:
             raise ValueError(f"a matrix claims the shape {shape}")
@@ -187,12 +186,7 @@ class _Parser:
         return _name_of(bytes(self._element()[1]))
 
     def _numeric(self, head: MatrixHead) -> Array:
-        return _in_class(self._numbers(), self._imaginary(head), head).reshape(head.shape, order="F")
-
-    def _imaginary(self, head: MatrixHead) -> Array | None:
-        if not head.is_complex:
-            return None
-        return self._numbers()
+        return _in_class(self._numbers(), self._numbers, head).reshape(head.shape, order="F")
 
     def _char(self, head: MatrixHead) -> Array:
         kind, data = self._element()
@@ -205,19 +199,15 @@ class _Parser:
         return _narrowest(codes).reshape(head.shape, order="F")
 
     def _sparse(self, head: MatrixHead) -> Any:
-        from scipy.sparse import csc_array
-
-        rows = self._numbers().astype(np.int64)
+        rows = self._numbers()
         starts = self._numbers()[: head.shape[1] + 1].astype(np.int64)
         count = int(starts[-1])
         kind, data = self._element()
         dtype = np.dtype(self._order + _ELEMENT_DTYPES[kind])
         if head.matlab_class == "logical" and len(data) < count * dtype.itemsize:
             dtype = np.dtype(np.uint8)  # MATLAB tags these bytes as doubles
-        values = _in_class(np.frombuffer(data, dtype), self._imaginary(head), head)
-        matrix = csc_array((values[:count].copy(), rows[:count], starts), head.shape)
-        matrix.check_format(full_check=True)
-        return matrix
+        values = _in_class(np.frombuffer(data, dtype), self._numbers, head)
+        return sparse_matrix(values[:count].copy(), rows[:count], starts, head.shape)
 
     def _cell(self, head: MatrixHead) -> Array:
         return _arranged([self.matrix() for _ in range(math.prod(head.shape))], head.shape)
@@ -253,13 +243,13 @@ def _arranged(matrices: list[Matrix], shape: Shape) -> Array:
     return objects(matrices, shape[::-1]).T
 
 
-def _in_class(real: Array, imaginary: Array | None, head: MatrixHead) -> Array:
+def _in_class(real: Array, imaginary: Callable[[], Array], head: MatrixHead) -> Array:
     """Return the numbers in the type of their class. MATLAB may store them in a narrower one."""
     dtype = MATLAB_DTYPES[head.matlab_class]
-    if imaginary is None:
+    if not head.is_complex:
         return real.astype(dtype, copy=False)
     numbers = real.astype(np.result_type(dtype, np.complex64))
-    numbers.imag = imaginary.reshape(real.shape)
+    numbers.imag = imaginary().reshape(real.shape)
     return numbers
 
 
@@ -339,18 +329,11 @@ def _v4_content(head: MatrixHead, stored: Callable[[], Array]) -> Any:
     if head.kind == "char":
         return _narrowest(numbers[:, :, 0])
     if head.kind == "numeric":
-        return _v4_values(numbers, head)
+        return _in_class(numbers[:, :, 0], lambda: numbers[:, :, 1], head)
 
     from scipy.sparse import csc_array
 
     table = numbers[:-1, :, 0]  # row and column, counted from 1, and the value; the last line has the shape
-    values = _v4_values(table[:, 2:], head)
+    values = _in_class(table[:, 2], lambda: table[:, 3], head)
     rows, columns = table[:, :2].T.astype(np.int64) - 1
     return csc_array((values, (rows, columns)), head.shape)
-
-
-def _v4_values(parts: Array, head: MatrixHead) -> Array:
-    """Join the real and any imaginary parts, which lie along the last axis."""
-    if head.is_complex:
-        return _in_class(parts[..., 0], parts[..., 1], head)
-    return _in_class(parts[..., 0], None, head)

@@ -64,8 +64,8 @@ class Mat5Variable(Variable):
         with wrap_parse_errors(f"{self.file.name}: the variable {self.name}"):
             return self._load()
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:  # type: ignore[override]
         if self.kind in ("numeric", "sparse", "char"):
             dtype: np.dtype[Any] = self._content.dtype
             return dtype

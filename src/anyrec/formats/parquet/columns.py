@@ -97,13 +97,13 @@ class ColumnsDialect(Dialect):
             converters[name] = _pictures
             if name in unsettled and options.exif is None:
                 converters[name] = _upright_pictures
-        source = _ColumnSource(container, schema, converters, partition_of(container.file.name, types), wanted)
-        source.info = SourceInfo(
+        partitions = partition_of(container.file.name, types)
+        info = SourceInfo(
             keyed=KEY_COLUMN in container.schema.names,
             features=media | {name: described[name] for name in wanted if name in described},
             hints=DialectHints(decoding, roles),
         )
-        return Declared(source, options)
+        return Declared(_ColumnSource(container, schema, converters, partitions, wanted, info), options)
 
 
 def _says_more(feature: Any) -> bool:
@@ -135,7 +135,7 @@ def _unsettled_images(container: Parquet) -> list[str]:
         images = [name for name in container.schema.names if kinds.get(name) == "Image"]
         if not images or not set(kinds.values()) <= {"Image", "ClassLabel"}:
             return []
-        chunks = container.footer.chunks(0, container.leaves(images))
+        chunks = container.chunks(0, container.leaves(images))
         if any(chunk.has_dictionary_page or chunk.is_stats_set for chunk in chunks):
             return []
     return images
@@ -173,7 +173,9 @@ class _ColumnSource(Source):
         converters: Mapping[str, Convert],
         constants: Mapping[str, Any] = {},
         wanted: Sequence[str] = (),
+        info: SourceInfo = Source.info,
     ) -> None:
+        self.info = info
         self._container = container
         self._converters = converters
         self._constants = constants
@@ -293,23 +295,20 @@ def values_of(column: Any) -> Column:
     if not _is_list(column.type):
         return list(column.to_pylist())
     flat = values_of(column.flatten())
-    if pa.types.is_fixed_size_list(column.type):
-        ends = column.type.list_size * np.arange(len(column) + 1)
-    else:
+    if not pa.types.is_fixed_size_list(column.type):
         ends = column.offsets.to_numpy() - column.offsets[0].as_py()
-    if pa.types.is_fixed_size_list(column.type) and isinstance(flat, np.ndarray):
+    elif isinstance(flat, np.ndarray):
         return flat.reshape(len(column), column.type.list_size, *flat.shape[1:])
+    else:
+        ends = column.type.list_size * np.arange(len(column) + 1)
     return [_stacked(flat[start:end].copy()) for start, end in pairwise(ends)]
 
 
 def _stacked(rows: Column) -> Any:
     """Join a list of equal rows of numbers, such as boxes."""
-    if (
-        isinstance(rows, list)
-        and all(isinstance(row, np.ndarray) for row in rows)
-        and len({row.shape for row in rows}) == 1
-    ):
-        return np.stack(rows)
+    are_arrays = isinstance(rows, list) and all(isinstance(row, np.ndarray) for row in rows)
+    if are_arrays and len({row.shape for row in rows}) == 1:
+        return np.stack(list(rows))
     return rows
 
 

@@ -55,71 +55,7 @@ class _Unread(Stream):
         raise BlockingIOError
 
 
-class Footer:
-    """The row groups, and their chunks. A chunk is one group's part of a leaf, of which a nested column has several."""
-
-    def __init__(self, file: File, stream: Stream) -> None:
-        opened = pq.ParquetFile(stream)
-        self._file = file
-        self.metadata = opened.metadata
-        self.schema = opened.schema_arrow
-        self.groups = list(map(self.metadata.row_group, range(self.metadata.num_row_groups)))
-        self.leaves: dict[str, range] = {}
-        self._widths: list[int] = []
-        for field in self.schema:
-            first = len(self._widths)
-            self._widths += _leaf_widths(field.type)
-            self.leaves[field.name] = range(first, len(self._widths))
-        self._checked: set[tuple[int, ...]] = set()
-
-    def chunks(self, number: int, leaves: Sequence[int]) -> list[Any]:
-        """Return a group's entries. `column` aborts the process at one that is encrypted or bad, so they are tried."""
-        if (number, *leaves) not in self._checked:
-            opened = pq.ParquetFile(_Unread(self._file), metadata=self.metadata, pre_buffer=False, buffer_size=1)
-            with suppress(BlockingIOError):
-                opened.reader.read_row_group(number, column_indices=leaves, use_threads=False)
-            self._checked.add((number, *leaves))
-        return list(map(self.groups[number].column, leaves))
-
-    def decoded_bytes(self, number: int, leaves: Sequence[int], stream: Stream | None, *, quick: bool = False) -> int:
-        """Return a group's size once it is decoded, or without the file's stream the most that it can be.
-
-        `quick` judges strings by the group's first rows.
-        """
-        size = 0
-        for leaf, chunk in zip(leaves, self.chunks(number, leaves), strict=True):
-            stored = chunk.total_uncompressed_size
-            size += chunk.num_values * self._widths[leaf]
-            if chunk.physical_type != "BYTE_ARRAY":
-                continue
-            if not any(name.endswith(("DICTIONARY", "DELTA_BYTE_ARRAY")) for name in chunk.encodings):
-                size += stored
-            elif stream is None:
-                size += chunk.num_values * stored  # each value may repeat all that is stored
-            else:
-                size += self._measure(number, leaf, chunk, stream, quick=quick)
-        return int(size)
-
-    def _measure(self, number: int, leaf: int, chunk: Any, stream: Stream, *, quick: bool) -> int:
-        """Add up the lengths of a chunk's strings, without making those that repeat."""
-        rows: int = self.groups[number].num_rows
-        step = rows_in(BUFFER_BYTES if quick else BATCH_BYTES, rows, chunk.total_uncompressed_size)
-        options = {"read_dictionary": [leaf], "pre_buffer": False, "buffer_size": BUFFER_BYTES}
-        if any(name.startswith("DELTA") for name in chunk.encodings):  # of which pyarrow makes no dictionary
-            del options["read_dictionary"]
-            step = min(step, MEASURED_ROWS)
-        opened = pq.ParquetFile(stream, metadata=self.metadata, **options)
-        size = 0
-        for batch in opened.reader.iter_batches(step, [number], [leaf], use_threads=False):
-            size += _string_bytes(batch.column(0))
-            if quick:
-                return size * rows // len(batch)
-            if size > MAX_GROUP_BYTES:
-                break
-        return size
-
-
-def rows_in(budget: int, rows: int, size: int) -> int:
+def _rows_in(budget: int, rows: int, size: int) -> int:
     """Return how many rows fit a budget, if all of them have this size together."""
     return max(1, rows * budget // max(budget, size))
 
@@ -156,21 +92,29 @@ _kept: dict[int, _Kept] = {}  # by the id of the file's container, the oldest fi
 
 
 class Parquet(Container):
-    """A Parquet file's row groups."""
+    """A Parquet file's row groups. A chunk is one group's part of a leaf, of which a nested column has several."""
 
     format = "parquet"
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
         with reading(file.name):
-            self.footer = Footer(file, _Ranges(file, [], []))
-            self.schema = self.footer.schema
-            self._groups = self.footer.groups
+            opened = pq.ParquetFile(_Ranges(file, [], []))
+            self._metadata = opened.metadata
+            self.schema = opened.schema_arrow
+            self._groups = list(map(self._metadata.row_group, range(self._metadata.num_row_groups)))
+            self._leaves: dict[str, range] = {}
+            self._widths: list[int] = []
+            for field in self.schema:
+                first = len(self._widths)
+                self._widths += _leaf_widths(field.type)
+                self._leaves[field.name] = range(first, len(self._widths))
             self.bounds = offsets_of([group.num_rows for group in self._groups])
-            total = self.footer.metadata.num_rows or len(self)  # which some writers leave at 0
+            total = self._metadata.num_rows or len(self)  # which some writers leave at 0
             if total != len(self) or (np.diff(self.bounds) < 0).any():
                 raise ValueError("its row groups do not add up to its rows")
         self.checks_pages = True
+        self._checked: set[tuple[int, ...]] = set()
         self._steps: dict[tuple[int, ...], int] = {}  # a batch's rows, by group and leaves
         weakref.finalize(self, _kept.pop, id(self), None)
 
@@ -179,7 +123,53 @@ class Parquet(Container):
 
     def leaves(self, names: Sequence[str]) -> list[int]:
         """Return the stored columns of some of the table's."""
-        return [leaf for name in names for leaf in self.footer.leaves[name]]
+        return [leaf for name in names for leaf in self._leaves[name]]
+
+    def chunks(self, number: int, leaves: Sequence[int]) -> list[Any]:
+        """Return a group's entries. `column` aborts the process at one that is encrypted or bad, so they are tried."""
+        if (number, *leaves) not in self._checked:
+            opened = pq.ParquetFile(_Unread(self.file), metadata=self._metadata, pre_buffer=False, buffer_size=1)
+            with suppress(BlockingIOError):
+                opened.reader.read_row_group(number, column_indices=leaves, use_threads=False)
+            self._checked.add((number, *leaves))
+        return list(map(self._groups[number].column, leaves))
+
+    def _decoded_bytes(self, number: int, leaves: Sequence[int], stream: Stream | None, *, quick: bool = False) -> int:
+        """Return a group's size once it is decoded, or without the file's stream the most that it can be.
+
+        `quick` judges strings by the group's first rows.
+        """
+        size = 0
+        for leaf, chunk in zip(leaves, self.chunks(number, leaves), strict=True):
+            stored = chunk.total_uncompressed_size
+            size += chunk.num_values * self._widths[leaf]
+            if chunk.physical_type != "BYTE_ARRAY":
+                continue
+            if not any(name.endswith(("DICTIONARY", "DELTA_BYTE_ARRAY")) for name in chunk.encodings):
+                size += stored
+            elif stream is None:
+                size += chunk.num_values * stored  # each value may repeat all that is stored
+            else:
+                size += self._measure(number, leaf, chunk, stream, quick=quick)
+        return int(size)
+
+    def _measure(self, number: int, leaf: int, chunk: Any, stream: Stream, *, quick: bool) -> int:
+        """Add up the lengths of a chunk's strings, without making those that repeat."""
+        rows: int = self._groups[number].num_rows
+        step = _rows_in(BUFFER_BYTES if quick else BATCH_BYTES, rows, chunk.total_uncompressed_size)
+        options = {"read_dictionary": [leaf], "pre_buffer": False, "buffer_size": BUFFER_BYTES}
+        if any(name.startswith("DELTA") for name in chunk.encodings):  # of which pyarrow makes no dictionary
+            del options["read_dictionary"]
+            step = min(step, MEASURED_ROWS)
+        opened = pq.ParquetFile(stream, metadata=self._metadata, **options)
+        size = 0
+        for batch in opened.reader.iter_batches(step, [number], [leaf], use_threads=False):
+            size += _string_bytes(batch.column(0))
+            if quick:
+                return size * rows // len(batch)
+            if size > MAX_GROUP_BYTES:
+                break
+        return size
 
     def row_bytes(self) -> int:
         """Return the mean size of a row once it is inflated."""
@@ -193,8 +183,8 @@ class Parquet(Container):
             return 0
         with suppress(DataError), reading(self.file.name):  # damage is reported where the rows are read
             probes = filled[evenly_spaced(len(filled), SIZE_PROBES)].tolist()
-            number = max(probes, key=lambda number: self.footer.decoded_bytes(number, leaves, None))
-            size = self.footer.decoded_bytes(number, leaves, _Ranges(self.file, [], []), quick=True)
+            number = max(probes, key=lambda number: self._decoded_bytes(number, leaves, None))
+            size = self._decoded_bytes(number, leaves, _Ranges(self.file, [], []), quick=True)
             return size // int(self._groups[number].num_rows)
         return 0
 
@@ -253,11 +243,11 @@ class Parquet(Container):
             return
         leaves = self.leaves(names)
         with reading(self.file.name):
-            chunks = [chunk for number in numbers for chunk in self.footer.chunks(number, leaves)]
+            chunks = [chunk for number in numbers for chunk in self.chunks(number, leaves)]
             places = sorted((_start_of(chunk), chunk.total_compressed_size) for chunk in chunks)
             stream = _Ranges(self.file, *zip(*places, strict=True))
             opened = pq.ParquetFile(
-                stream, metadata=self.footer.metadata, pre_buffer=False, page_checksum_verification=self.checks_pages
+                stream, metadata=self._metadata, pre_buffer=False, page_checksum_verification=self.checks_pages
             )
         for number in numbers:
             with reading(f"{self.file.name}: row group {number}"):
@@ -270,7 +260,7 @@ class Parquet(Container):
 
     def _arrays(self, opened: Any, number: int, name: str, step: int) -> list[Any]:
         """Read one column of a group. Given several of unequal length at once, pyarrow may crash."""
-        batches = opened.reader.iter_batches(step, [number], self.footer.leaves[name], use_threads=False)
+        batches = opened.reader.iter_batches(step, [number], self._leaves[name], use_threads=False)
         arrays = [batch.column(0) for batch in batches]
         for array in arrays:
             array.validate(full=True)
@@ -280,15 +270,15 @@ class Parquet(Container):
 
     def _batch_rows(self, number: int, leaves: list[int], stream: Stream) -> int:
         """Return how many of a group's rows fit an array, or refuse a group that is too large."""
-        size = self.footer.decoded_bytes(number, leaves, None)
+        size = self._decoded_bytes(number, leaves, None)
         if size > MAX_GROUP_BYTES:
-            size = self.footer.decoded_bytes(number, leaves, stream)
+            size = self._decoded_bytes(number, leaves, stream)
         if size > MAX_GROUP_BYTES:
             raise DataError(
                 f"{self.file.name}: row group {number} decodes past the limit of {MAX_GROUP_BYTES >> 30} GiB; "
                 "read fewer columns with fields=, or write the file with smaller row groups"
             )
-        step = self._steps[number, *leaves] = rows_in(BATCH_BYTES, self._groups[number].num_rows, size)
+        step = self._steps[number, *leaves] = _rows_in(BATCH_BYTES, self._groups[number].num_rows, size)
         return step
 
 

@@ -4,6 +4,7 @@ A Parquet file does not survive a crash, so values are spooled, which resumes, a
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +30,7 @@ from anyrec.writing.sink import EncodedBatch, Places, SidecarSink, Store, places
 GROUP_BYTES = 1 << 20  # small enough for reading one sample
 MAX_GROUPS = 8192  # each takes room in the footer, which every reader parses
 LARGEST_VALUE = 1 << 30
+_NUMBER_TYPES = re.compile(r"bool|u?int\d+|float(16|32|64)")
 _FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 
@@ -123,7 +125,7 @@ class _Spooled:
             return _FILE if field.kind == "picture" else pa.string()
         if field.kind == "object":
             return self._type_of_objects(number)
-        if field.kind == "bytes" or not field.dtype or field.dtype not in _NUMBER_TYPES:
+        if field.kind == "bytes" or not _NUMBER_TYPES.fullmatch(field.dtype or ""):
             return pa.binary()
         kind = pa.from_numpy_dtype(np.dtype(field.dtype))
         if field.kind == "number":
@@ -147,9 +149,8 @@ class _Spooled:
 
     def row_groups(self, schema: Any) -> Iterator[Any]:
         for table, rows in self._parts():
-            columns = [
-                self._column(number, schema.types[number], table, rows) for number in range(len(self._manifest.fields))
-            ]
+            kinds = schema.types[: len(self._manifest.fields)]
+            columns = [self._column(number, kind, table, rows) for number, kind in enumerate(kinds)]
             if self._manifest.keyed:
                 stored = ByteKeys(table["blob"], offsets_of(table["key_sizes"]))
                 spelled = int if self._manifest.keys == "int" else printable
@@ -175,15 +176,6 @@ class _Spooled:
         for side in reversed(field.shape or ()):
             column = pa.FixedSizeListArray.from_arrays(column, side)
         return column
-
-
-_NUMBER_TYPES = {
-    "bool",
-    "float16",
-    "float32",
-    "float64",
-    *(f"{sign}int{8 << n}" for sign in ("", "u") for n in range(4)),
-}
 
 
 def _with_paths(kind: Any) -> Any:

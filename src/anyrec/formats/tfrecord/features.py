@@ -80,7 +80,7 @@ def _kind(values: Any) -> object:
     return "text"
 
 
-class Stated(NamedTuple):
+class Declaration(NamedTuple):
     """What is declared of one feature. A side that varies is -1."""
 
     kind: str  # TFDS's class
@@ -102,7 +102,7 @@ class Description:
     def __init__(self, shard: File) -> None:
         self._shard = shard
         self.files: list[File] = []
-        self.features: dict[str, Stated] = {}
+        self.features: dict[str, Declaration] = {}
         file = shard.sibling("features.json")
         content = file.read() if file else b""
         if file and b"tensorflow_datasets" in content:
@@ -117,7 +117,7 @@ class Description:
             return stored
         return {"value": name, "shape": None}.get(part, stored)
 
-    def _stated(self, node: dict[str, Any], path: MemberPath, lengths: Shape) -> Iterator[tuple[str, Stated]]:
+    def _stated(self, node: dict[str, Any], path: MemberPath, lengths: Shape) -> Iterator[tuple[str, Declaration]]:
         kind, content = _parts(node)
         if kind == "FeaturesDict":
             is_old = "type" in node and not node.get("proto_cls")
@@ -130,7 +130,7 @@ class Description:
 
     def _leaf(
         self, kind: str, content: dict[str, Any], path: MemberPath, lengths: Shape
-    ) -> Iterator[tuple[str, Stated]]:
+    ) -> Iterator[tuple[str, Declaration]]:
         name = "/".join(path)
         dtype = content.get("dtype", "string" if kind == "Text" else "int64")
         sides = content.get("shape") or []
@@ -141,12 +141,12 @@ class Description:
             lengths, shape = (*lengths, -1), shape[1:]
         if len(lengths) > 1:  # stored flat, beside the lengths of the rows
             for level in range(len(lengths) - 1):
-                yield f"{name}/ragged_row_lengths_{level}", Stated("Tensor", "int64", (-1,), (), "none", [])
+                yield f"{name}/ragged_row_lengths_{level}", Declaration("Tensor", "int64", (-1,), (), "none", [])
             name, lengths = f"{name}/ragged_flat_values", (-1,)
         encoding = (content.get("encoding") or "none").lower()
         is_readable = dtype == "string" or dtype in np.sctypeDict
         if is_readable and not content.get("lazyDecode") and not content.get("use_encoder"):
-            yield name, Stated(kind, dtype, lengths, shape, encoding, self._classes(kind, path))
+            yield name, Declaration(kind, dtype, lengths, shape, encoding, self._classes(kind, path))
 
     def _classes(self, kind: str, path: MemberPath) -> list[str]:
         if kind not in ("ClassLabel", "LabeledImage"):
@@ -173,7 +173,7 @@ def _parts(node: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 class Feature:
     """One feature, as its uses in all records prove it and as TFDS states it. `files` are some of its strings."""
 
-    def __init__(self, uses: Sequence[Use], stated: Stated | None, files: list[bytes], options: Options) -> None:
+    def __init__(self, uses: Sequence[Use], stated: Declaration | None, files: list[bytes], options: Options) -> None:
         self.name = uses[0].name
         self.files = files
         self._stated = stated
@@ -272,7 +272,7 @@ class Feature:
         return array.copy()[()]
 
 
-def _stored_type(uses: Sequence[Use], stated: Stated | None) -> str:
+def _stored_type(uses: Sequence[Use], stated: Declaration | None) -> str:
     """Return the type of a feature's lists: "string", "int64" or "float32". Empty ones count only if all are."""
     kinds = {use.kind for use in uses if use.size}
     if stated and (stated.is_image or stated.encoding != "none" or stated.dtype == "string"):
