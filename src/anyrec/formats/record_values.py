@@ -16,6 +16,7 @@ from anyrec.errors import DataError, UsageError
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.record_sources import Part, PartsSource, RecordsBase, RecordSource
 from anyrec.formats.records import PROBES, Records
+from anyrec.layouts.names import SHAPE_FIELDS
 from anyrec.layouts.patterns import Template
 from anyrec.schema import (
     Absent,
@@ -37,7 +38,6 @@ _TEXT = frozenset([str])
 MAX_NUMBERED_FIELDS = 32  # a longer list is one value
 
 NUMBER_PROBES = 256  # texts such as a word's label may be all digits for a while
-SHAPE_FIELDS = ("meta", "shape", "size", "dims")
 _SHAPE = re.compile(rb"[(\[]?\s*\d{1,6}(?:[ ,x_]+\d{1,6}){1,2}\s*[)\]]?")
 
 

@@ -65,6 +65,10 @@ COLUMNS = "feat|feats|feature|features|field|col|column|var|layer|ch|chan|channe
 # Groups and arrays that describe the data, where they are not as long as it is.
 METADATA_GROUPS = "meta|metadata|meta_data|config|settings|stats|statistics"
 NAME_LISTS = "classes|list_classes|(?:class|label|category|feature)_?names|categories|vocab|vocabulary|synsets"
+# Records that count the samples, and the last words of those that count a part of them, such as a video's frames.
+COUNT_KEYS = ("__len__", "length", "num_examples", "num-samples", "num_samples", "num_images")
+COUNT_ENDINGS = ("length", "_len", "-len", "count", "frames")
+SHAPE_FIELDS = ("meta", "shape", "size", "dims")  # which may spell the shapes of bare pixels
 # Records that describe the others. The first are whole keys, and the second their last words.
 USUAL_KEYS = ("__keys__", "__len__", "length", "num_examples", "num-samples", "num_samples", "metadata")
 BOOKKEEPING = (

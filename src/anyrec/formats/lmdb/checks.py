@@ -2,29 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from anyrec.formats.lmdb.pages import (
-    BIG_VALUE,
-    BRANCH,
-    HEADER_PAGES,
-    INTEGER_KEY,
-    LEAF,
-    REVERSE_KEY,
-    SUB_DATABASE,
-    Leaves,
-    Pages,
-    Tree,
-    damage,
-    listed_pages,
-    named_tree,
-    newest_meta,
-    overflow_pages,
-    read_meta,
-    root_level,
-)
+from anyrec.formats.lmdb.pages import BIG_VALUE, HEADER_PAGES, Pages, Tree, damage, listed_pages, newest_meta, read_meta
 from anyrec.storage.file import File
 
 
@@ -32,8 +13,7 @@ def check_structure(file: File) -> None:
     """Raise a DataError unless the keys are in order, the counters are right, and each page has exactly one use."""
     pages = Pages(file, newest_meta(file))
     _check_header_pages(pages)
-    main = pages.records(pages.meta.main)
-    named = [named_tree(file, offset) for offset in main.offsets[main.flags == SUB_DATABASE].tolist()]
+    named = pages.named_trees(pages.records(pages.meta.main))
     used = [number for tree in (pages.meta.main, *named, pages.meta.free) for number in _used_pages(pages, tree)]
     numbers = np.array([*range(HEADER_PAGES), *used, *_free_pages(pages)], np.uint64)
     distinct, uses = np.unique(numbers, return_counts=True)
@@ -68,7 +48,7 @@ def _used_pages(pages: Pages, tree: Tree) -> list[int]:
     """Check a tree, and return the pages that it uses."""
     *upper_levels, leaves = (level.tolist() for level in pages.levels(tree))  # which also refuses loops
     branches = list(itertools.chain(*upper_levels))
-    large = list(_large_value_pages(pages, pages.records(tree)))
+    large = list(_large_value_pages(pages, tree))
     if tree.depth:
         _check_order(pages, tree, [], [])
     if (len(branches), len(leaves), len(large)) != (tree.branch_pages, tree.leaf_pages, tree.overflow_pages):
@@ -76,37 +56,27 @@ def _used_pages(pages: Pages, tree: Tree) -> list[int]:
     return [*branches, *leaves, *large]
 
 
-def _large_value_pages(pages: Pages, leaves: Leaves) -> Iterator[int]:
+def _large_value_pages(pages: Pages, tree: Tree) -> Iterator[int]:
     page_size = pages.meta.page_size
+    leaves = pages.records(tree)
     large = leaves.flags == BIG_VALUE
     for offset, size in zip(leaves.offsets[large].tolist(), leaves.sizes[large].tolist(), strict=True):
-        number = offset // page_size
-        count = overflow_pages(pages.file, pages.meta, offset, size)
-        if count is None or count * page_size > pages.file.size + page_size:
-            raise damage(pages.file, f"page {number} does not start the large value that the tree expects")
-        yield from range(number, number + count)
+        numbers = pages.value_pages(offset, size)
+        if not numbers or len(numbers) * page_size > pages.file.size + page_size:
+            raise damage(pages.file, f"page {offset // page_size} does not start the large value that the tree expects")
+        yield from numbers
 
 
 def _check_order(pages: Pages, tree: Tree, lower: list[bytes], upper: list[bytes]) -> None:
     """Check a subtree, whose keys must lie from `lower` to before `upper`. An empty list is no bound."""
-    page = root_level(tree)
-    if tree.depth == 1:
-        keys = pages.keys(page, LEAF)
-    else:
-        keys = pages.keys(page, BRANCH)[1:]  # the first child has none
+    keys = pages.keys(tree)
+    if tree.depth > 1:
+        del keys[0]  # the first child has none
         bounds = itertools.pairwise([lower, *([key] for key in keys), upper])
-        for child, (first, last) in zip(pages.children(page).tolist(), bounds, strict=True):
+        for child, (first, last) in zip(pages.children(tree.top).tolist(), bounds, strict=True):
             _check_order(pages, tree._replace(root=child, depth=tree.depth - 1), first, last)
     if keys[:1] == lower:
         lower = []
-    ranks = [_rank(key, tree.flags) for key in (*lower, *keys, *upper)]
+    ranks = map(tree.rank, [*lower, *keys, *upper])
     if not all(before < after for before, after in itertools.pairwise(ranks)):
         raise damage(pages.file, f"the keys on page {tree.root} are out of order")
-
-
-def _rank(key: bytes, flags: int) -> Any:
-    if flags & INTEGER_KEY:
-        return int.from_bytes(key, "little")
-    if flags & REVERSE_KEY:
-        return key[::-1]
-    return key

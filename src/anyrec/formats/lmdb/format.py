@@ -39,10 +39,10 @@ class LmdbFormat(WritableFormat[Lmdb]):
     def dialects(self) -> Sequence[Dialect]:
         from anyrec.formats.lmdb.dialects.images import BasicSr, Segm
         from anyrec.formats.lmdb.dialects.numbered import SceneText, StyleGan2
-        from anyrec.formats.lmdb.dialects.serialised import Ase, Caffe, Folder, SerialisedRecords, Tensorpack
+        from anyrec.formats.lmdb.dialects.serialised import Ase, Caffe, Folder2Lmdb, SerialisedRecords, Tensorpack
         from anyrec.formats.lmdb.dialects.template import Images, KeyTemplate
 
-        conventions = [Ase(), BasicSr(), Caffe(), Folder(), SceneText(), Segm(), StyleGan2(), Tensorpack()]
+        conventions = [Ase(), BasicSr(), Caffe(), Folder2Lmdb(), SceneText(), Segm(), StyleGan2(), Tensorpack()]
         return [Images(), KeyTemplate(), Raw(), SerialisedRecords(), *conventions]
 
     def dialects_for(self, container: Lmdb, options: Options) -> Sequence[Dialect]:

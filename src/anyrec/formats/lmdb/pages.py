@@ -7,7 +7,7 @@ It also hides where values lie, which readahead and reading from a server both n
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,26 @@ class Tree(NamedTuple):
     entries: int
     root: int
 
+    @property
+    def top(self) -> Array:
+        """The page numbers of its top level, which are none for an empty tree."""
+        if not self.depth:
+            return np.empty(0, np.uint64)
+        return np.array([self.root], np.uint64)
+
+    @property
+    def sorts_by_bytes(self) -> bool:
+        """Whether its keys are in the order of their bytes."""
+        return not self.flags & (REVERSE_KEY | INTEGER_KEY)
+
+    def rank(self, key: bytes) -> Any:
+        """Return what it sorts a key by."""
+        if self.flags & INTEGER_KEY:
+            return int.from_bytes(key, "little")
+        if self.flags & REVERSE_KEY:
+            return key[::-1]
+        return key
+
 
 class Meta(NamedTuple):
     """What one of the two header pages says."""
@@ -65,13 +85,6 @@ class Meta(NamedTuple):
     def is_format_3(self) -> bool:
         """Whether the file is in the newer on-disk format."""
         return self.header == HEADER_SIZES[3]
-
-    @property
-    def node_base(self) -> int:
-        """Where in a page the offsets of its nodes count from."""
-        if self.is_format_3:
-            return self.header
-        return 0
 
 
 class Leaves(NamedTuple):
@@ -108,11 +121,6 @@ def read_meta(file: File, offset: int) -> Meta | None:
     return None
 
 
-def named_tree(file: File, offset: int) -> Tree:
-    """Parse the record of a named database."""
-    return _tree(file, file.read(offset, _TREE.size))
-
-
 def _tree(file: File, record: bytes) -> Tree:
     tree = Tree(*_TREE.unpack(record))
     if tree.flags & DUPLICATE_KEYS:
@@ -145,30 +153,12 @@ def next_commit_place(file: File) -> tuple[int, bytes]:
     return end - 8, struct.pack("<Q", meta.transaction)
 
 
-def overflow_pages(file: File, meta: Meta, offset: int, size: int) -> int | None:
-    """Return how many pages the large value at `offset` has, or None unless a fitting page header announces it."""
-    head = file.read(offset - meta.header, meta.header)
-    (number,) = struct.unpack_from("<Q", head)
-    flags, count = struct.unpack("<HI", head[-6:])
-    is_its_page = number == offset // meta.page_size and flags & KIND_BITS == OVERFLOW
-    if is_its_page and meta.header + size <= count * meta.page_size:
-        return int(count)
-    return None
-
-
 def listed_pages(record: bytes) -> list[int] | None:
     """Return the pages in a record of the free list, or None unless it is a count and then that many numbers."""
     words: list[int] = np.frombuffer(record, "<u8", len(record) // 8).tolist()
     if len(record) % 8 or not words or words[0] >= len(words):
         return None
     return words[1 : 1 + words[0]]
-
-
-def root_level(tree: Tree) -> Array:
-    """Return the page numbers of a tree's top level, which are none for an empty tree."""
-    if not tree.depth:
-        return np.empty(0, np.uint64)
-    return np.array([tree.root], np.uint64)
 
 
 def damage(file: File, cause: str) -> DataError:
@@ -187,7 +177,7 @@ class Pages:
         """Return the page numbers of each level, in key order. The last are the leaves."""
         if tree.depth > MAX_DEPTH:
             raise damage(self.file, f"its tree claims {tree.depth} levels")
-        levels = [root_level(tree)]
+        levels = [tree.top]
         for _ in range(tree.depth - 1):
             level = np.concatenate([self.children(part) for part in self.in_parts(levels[-1])])
             if len(np.unique(level)) < len(level):
@@ -202,6 +192,21 @@ class Pages:
             raise damage(self.file, f"its tree holds {len(found.sizes)} records, its header {tree.entries}")
         return found
 
+    def named_trees(self, main: Leaves) -> list[Tree]:
+        """Parse the records of the named databases."""
+        offsets = main.offsets[main.flags == SUB_DATABASE].tolist()
+        return [_tree(self.file, self.file.read(offset, _TREE.size)) for offset in offsets]
+
+    def value_pages(self, offset: int, size: int) -> range:
+        """Return the pages of the large value at `offset`, or none unless a fitting page header announces it."""
+        head = self.file.read(offset - self.meta.header, self.meta.header)
+        (number,) = struct.unpack_from("<Q", head)
+        flags, count = struct.unpack("<HI", head[-6:])
+        is_its_page = number == offset // self.meta.page_size and flags & KIND_BITS == OVERFLOW
+        if is_its_page and self.meta.header + size <= count * self.meta.page_size:
+            return range(number, number + count)
+        return range(0)
+
     def in_parts(self, numbers: Array) -> Iterator[Array]:
         """Yield as many page numbers at a time as are worth parsing together."""
         return (numbers[start : start + PAGES_AT_ONCE] for start in range(0, len(numbers), PAGES_AT_ONCE))
@@ -211,9 +216,9 @@ class Pages:
         buffer, nodes = self._nodes(numbers, BRANCH)
         return _numbers(buffer, nodes, "<u8") & _CHILD_BITS
 
-    def keys(self, page: Array, kind: int) -> list[bytes]:
-        """Return the keys on one page of this kind."""
-        buffer, nodes = self._nodes(page, kind)
+    def keys(self, tree: Tree) -> list[bytes]:
+        """Return the keys on a tree's top page."""
+        buffer, nodes = self._nodes(tree.top, BRANCH if tree.depth > 1 else LEAF)
         sizes = _numbers(buffer, nodes + 6, "<u2")
         return [buffer[start : start + size].tobytes() for start, size in zip(nodes + NODE, sizes, strict=True)]
 
@@ -246,7 +251,7 @@ class Pages:
         """Return the pages end to end, and where in them each node starts."""
         header = self.meta.header
         page_size = self.meta.page_size
-        base = self.meta.node_base
+        base = header if self.meta.is_format_3 else 0  # where in a page the offsets of its nodes count from
         self._require(numbers < self.file.size // page_size, numbers, "lies past the end of the file")
         pages = self.file.read_many([number * page_size for number in numbers.tolist()], [page_size] * len(numbers))
         buffer = np.frombuffer(b"".join(pages), np.uint8)

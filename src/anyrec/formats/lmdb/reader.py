@@ -7,18 +7,7 @@ from typing import Any
 import numpy as np
 
 from anyrec.errors import DataError, wrap_parse_errors
-from anyrec.formats.lmdb.pages import (
-    INTEGER_KEY,
-    REVERSE_KEY,
-    SUB_DATABASE,
-    Leaves,
-    Pages,
-    damage,
-    joined,
-    named_tree,
-    newest_meta,
-    next_commit_place,
-)
+from anyrec.formats.lmdb.pages import SUB_DATABASE, Leaves, Pages, damage, joined, newest_meta, next_commit_place
 from anyrec.formats.records import MIN_CACHED_RECORDS, Records
 from anyrec.keys import ByteKeys, SortedKeys, offsets_of, printable
 from anyrec.lazy import cached_property
@@ -119,7 +108,7 @@ class Lmdb(Records):
         names: list[str] = []
         if (found.flags == SUB_DATABASE).any():
             found, names = _with_named_databases(pages, found)
-        is_sorted = not names and not meta.main.flags & (REVERSE_KEY | INTEGER_KEY)
+        is_sorted = not names and meta.main.sorts_by_bytes
         order = np.argsort(found.offsets, kind="stable")
         starts = np.append(found.offsets[order], self.file.size)
         overlong = starts[:-1] + found.sizes[order] > starts[1:]
@@ -142,9 +131,9 @@ def _with_named_databases(pages: Pages, main: Leaves) -> tuple[Leaves, list[str]
     is_plain = main.flags != SUB_DATABASE
     parts = [Leaves(main.blob[np.repeat(is_plain, main.key_sizes)], *(column[is_plain] for column in main[1:]))]
     names = []
-    for row in np.flatnonzero(~is_plain).tolist():
+    for row, tree in zip(np.flatnonzero(~is_plain).tolist(), pages.named_trees(main), strict=True):
         name = keys.at(row).rstrip(b"\0")
-        found = pages.records(named_tree(pages.file, int(main.offsets[row])))
+        found = pages.records(tree)
         prefix = np.frombuffer(name + b"/", np.uint8)
         starts = offsets_of(found.key_sizes)[:-1]
         blob = np.insert(found.blob, np.repeat(starts, len(prefix)), np.tile(prefix, len(starts)))

@@ -37,9 +37,7 @@ from anyrec.formats.lmdb.pages import (
     Pages,
     Tree,
     listed_pages,
-    overflow_pages,
     read_meta,
-    root_level,
 )
 from anyrec.formats.lmdb.reader import REPAIR_NOTE, Lmdb, folder_sidecar
 from anyrec.formats.lmdb.writer import LmdbDialectSink, block_key, open_lmdb, put_all, value_key
@@ -55,8 +53,8 @@ from anyrec.storage.file import File
 from anyrec.threads import SERIAL
 from anyrec.writing.sink import Sink
 
-Place = tuple[int, int]  # a value's offset and size
-Candidates = dict[bytes, Place | None]  # None stands for a value that is gone, or in doubt
+ValuePlace = tuple[int, int]  # a value's offset and size
+Candidates = dict[bytes, ValuePlace | None]  # None stands for a value that is gone, or in doubt
 Content = TypeVar("Content")
 NO_TREE = Tree(0, 0, 0, 0, 0, 0, 0)
 SEARCHED_BYTES = 64 << 20  # to find the page size, where both header pages are gone
@@ -71,15 +69,15 @@ MAX_LOST = 1 << 24  # where the header is gone, what the metadata may claim beyo
 class FoundRecords(NamedTuple):
     """What is left of a database."""
 
-    places: dict[bytes, Place]
+    places: dict[bytes, ValuePlace]
     meta: Meta
     may_lack_list: bool  # whether a `__keys__` record may be among those that are lost
 
 
-def find_records(file: File, report: RepairReport, *, trusts: Callable[[dict[bytes, Place]], bool]) -> FoundRecords:
+def find_records(file: File, report: RepairReport, *, keep_doubtful: bool) -> FoundRecords:
     """Find the records that are whole, and report the others.
 
-    `trusts` says whether the records of lost pages may be taken although some could be outdated.
+    Records of lost pages that could be outdated are taken with `keep_doubtful`, or if anyrec wrote the database.
     """
     metas = _metas(file)
     pages = Pages(file, metas[-1])
@@ -92,7 +90,7 @@ def find_records(file: File, report: RepairReport, *, trusts: Callable[[dict[byt
     current = dict(_records(pages, reached))
     if added_last is None or not is_whole or not len(current) == entries > 0:
         found, may_be_outdated = _lost_records(pages, reached, current, added_last)
-        if may_be_outdated and not trusts(_whole(current | found)):
+        if may_be_outdated and not keep_doubtful and not any(map(_is_reserved, _whole(current | found))):
             report.notes.append(
                 f"{len(found)} records lie on pages that the tree has lost, and may be outdated or deleted; "
                 "--keep-doubtful saves them"
@@ -132,7 +130,7 @@ def _lost_records(pages: Pages, reached: Array, current: Candidates, added_last:
     return found, is_rewritten and freed is None
 
 
-def _whole(records: Candidates) -> dict[bytes, Place]:
+def _whole(records: Candidates) -> dict[bytes, ValuePlace]:
     return {key: place for key, place in records.items() if place}
 
 
@@ -177,7 +175,7 @@ def _each(read: Callable[[Array], Content], numbers: Array) -> Iterator[tuple[Ar
 
 def _leaves_of(pages: Pages, tree: Tree) -> tuple[Array, bool]:
     """Return the leaves that can be reached, and whether those are all."""
-    level = root_level(tree)
+    level = tree.top
     is_whole = True
     for _ in range(min(tree.depth, MAX_DEPTH) - 1):
         parts = [found for part in pages.in_parts(level) for found in _each(pages.children, part)]
@@ -186,7 +184,7 @@ def _leaves_of(pages: Pages, tree: Tree) -> tuple[Array, bool]:
     return level, is_whole
 
 
-def _records(pages: Pages, numbers: Array) -> Iterator[tuple[bytes, Place | None]]:
+def _records(pages: Pages, numbers: Array) -> Iterator[tuple[bytes, ValuePlace | None]]:
     """Yield each key on the valid ones among these leaves, with its value's place, or None if that is gone."""
     for part in pages.in_parts(numbers):
         for _, leaves in _each(pages.leaves, part):
@@ -203,7 +201,7 @@ def _records(pages: Pages, numbers: Array) -> Iterator[tuple[bytes, Place | None
 
 def _is_there(pages: Pages, offset: int, size: int) -> bool:
     """Tell whether a large value lies within the file, behind the page header that announces it."""
-    return offset + size <= pages.file.size and overflow_pages(pages.file, pages.meta, offset, size) is not None
+    return offset + size <= pages.file.size and bool(pages.value_pages(offset, size))
 
 
 def _freed(pages: Pages) -> Array | None:
@@ -215,7 +213,7 @@ def _freed(pages: Pages) -> Array | None:
     return np.concatenate([leaves, *(np.array(listed, np.uint64) for listed in lists)])
 
 
-def large_values(file: File, meta: Meta) -> Iterator[Place]:
+def large_values(file: File, meta: Meta) -> Iterator[ValuePlace]:
     """Yield every value that has pages of its own, without its key. Each size is that of its whole pages."""
     for number in _all_pages(Pages(file, meta), OVERFLOW).tolist():
         offset = number * meta.page_size + meta.header
@@ -257,20 +255,20 @@ def _from_strays(pages: Pages, numbers: Array, current: Candidates) -> tuple[Can
     return found, torn
 
 
-def _is_same_value(file: File, one: Place | None, other: Place | None) -> bool:
+def _is_same_value(file: File, one: ValuePlace | None, other: ValuePlace | None) -> bool:
     if one == other:
         return True
     return one is not None and other is not None and file.read(*one) == file.read(*other)
 
 
-def _is_free_list(pages: Pages, key: bytes, place: Place | None) -> bool:
+def _is_free_list(pages: Pages, key: bytes, place: ValuePlace | None) -> bool:
     """Tell whether a record is LMDB's own: a transaction's number, and a counted list of the pages that it freed."""
     if len(key) != 8 or not 0 < int.from_bytes(key, "little") <= pages.meta.transaction:
         return False
     return place is None or listed_pages(pages.file.read(*place)) is not None
 
 
-def metadata_among(file: File, places: Mapping[bytes, Place], meta: Meta) -> Metadata | None:
+def metadata_among(file: File, places: Mapping[bytes, ValuePlace], meta: Meta) -> Metadata | None:
     """Return anyrec's metadata from among the records that were found, or what is left of it."""
 
     def get(key: bytes) -> bytes:
@@ -283,7 +281,7 @@ def metadata_among(file: File, places: Mapping[bytes, Place], meta: Meta) -> Met
     return _early_metadata(file, places, meta)
 
 
-def _early_metadata(file: File, places: Mapping[bytes, Place], meta: Meta) -> Metadata | None:
+def _early_metadata(file: File, places: Mapping[bytes, ValuePlace], meta: Meta) -> Metadata | None:
     """Search the large values for the early manifest and the blocks. A cut file may have lost their keys too."""
     prefix = block_key(0).rstrip(b"0")
     firsts = {offset: int(key[len(prefix) :]) for key, (offset, _) in places.items() if key.startswith(prefix)}
@@ -310,7 +308,9 @@ def _early_metadata(file: File, places: Mapping[bytes, Place], meta: Meta) -> Me
     return replace(metadata, manifest=replace(metadata.manifest, blocks=tuple(blocks)))
 
 
-def field_reader(file: File, places: Mapping[bytes, Place], manifest: Manifest, sink: type[Sink] | None) -> FieldReader:
+def field_reader(
+    file: File, places: Mapping[bytes, ValuePlace], manifest: Manifest, sink: type[Sink] | None
+) -> FieldReader:
     """Return the function that reads a sample's stored values from the records that were found."""
 
     def read(row: Row, number: int) -> tuple[bytes, None]:
@@ -328,7 +328,7 @@ def field_reader(file: File, places: Mapping[bytes, Place], manifest: Manifest, 
 class _Salvaged(Lmdb):
     """The records that were found, as dialects want them. Nothing of it goes into the cache."""
 
-    def __init__(self, file: File, places: dict[bytes, Place], note: Mapping[str, Any]) -> None:
+    def __init__(self, file: File, places: dict[bytes, ValuePlace], note: Mapping[str, Any]) -> None:
         keys = sorted(places)
         self.places = places
         self.file = file
@@ -346,11 +346,7 @@ def salvage(lmdb: WritableFormat[Lmdb], file: File, request: RepairRequest) -> S
     report = request.report
     own = surviving_metadata(file, report)
     by_record = RepairReport(report.dataset)  # matters only without metadata, which names the lost samples itself
-
-    def trusts(places: Mapping[bytes, Place]) -> bool:
-        return request.keep_doubtful or own is not None or any(map(_is_reserved, places))
-
-    found = find_records(file, by_record, trusts=trusts)
+    found = find_records(file, by_record, keep_doubtful=request.keep_doubtful or own is not None)
     own = own or metadata_among(file, found.places, found.meta)
     if own:
         blocks = own.manifest.blocks
@@ -361,11 +357,8 @@ def salvage(lmdb: WritableFormat[Lmdb], file: File, request: RepairRequest) -> S
 
     report.lost += by_record.lost
     report.notes += by_record.notes
-    reserved = list(filter(_is_reserved, found.places))
-    if reserved:
+    if any(map(_is_reserved, found.places)):
         report.notes.append("anyrec's metadata is gone, so each sample has only its main field")
-    for key in reserved:
-        del found.places[key]
     return SalvagedRecords([], lambda path: _copy_records(lmdb, file, found, path, request))
 
 
@@ -374,7 +367,7 @@ def _is_reserved(key: bytes) -> bool:
 
 
 def _copy_records(lmdb: Format[Lmdb], file: File, found: FoundRecords, target: Path, request: RepairRequest) -> None:
-    places = found.places
+    places = {key: place for key, place in found.places.items() if not _is_reserved(key)}
     report = request.report
     note = {"most_lost": found.meta.main.entries or MAX_LOST, "may_lack_list": found.may_lack_list}
     lib_version = 1 if found.meta.is_format_3 else 0
@@ -395,14 +388,14 @@ def _copy_records(lmdb: Format[Lmdb], file: File, found: FoundRecords, target: P
     report.saved = len(places)
 
 
-def _drop_overlong_keys(places: dict[bytes, Place], most: int, report: RepairReport) -> None:
+def _drop_overlong_keys(places: dict[bytes, ValuePlace], most: int, report: RepairReport) -> None:
     for key in [key for key in places if len(key) > most]:
         report.lost.append(f"the key that starts with {key[:40]!r}, whose {len(key)} bytes are too many for LMDB")
         del places[key]
 
 
 def _drop_damaged_metadata(
-    file: File, places: dict[bytes, Place], note: Mapping[str, Any], report: RepairReport
+    file: File, places: dict[bytes, ValuePlace], note: Mapping[str, Any], report: RepairReport
 ) -> None:
     for key in (b"__keys__", b"__len__"):
         if key not in places:
@@ -426,11 +419,8 @@ def _drop_undecodable(lmdb: Format[Lmdb], db: _Salvaged, options: Options, repor
         source = dialect.open(db, options)
         assert isinstance(source, RecordsBase)
         bad = list(_bad_rows(source))
-    except (RefusedError, ChoiceError) as error:
-        report.notes.append(f"the values were copied unchecked: {error}")
-        return
-    except DataError as error:
-        report.notes.append(f"the values were copied unchecked, and open only as dialect='raw': {error}")
+    except (DataError, RefusedError, ChoiceError) as error:
+        report.notes.append(f"the values were copied unchecked, and dialect='raw' gives their bytes: {error}")
         return
     for row in bad:
         db.places.pop(db.keys.at(row), None)

@@ -29,7 +29,7 @@ ID_END = ID_AT + 8
 Stretch = TypeVar("Stretch", bytes, memoryview)
 
 
-class Scan(NamedTuple):
+class AllRecords(NamedTuple):
     """Every record of a file, in file order."""
 
     offsets: Array
@@ -166,7 +166,7 @@ def claimed_end(file: File, offset: int) -> int:
         return -1
 
 
-def scan(file: File) -> Scan:
+def scan(file: File) -> AllRecords:
     """Find every record without an index. Each frame must start where the one before it ends."""
     found = [(np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, np.uint64))]
     at = 0
@@ -193,7 +193,7 @@ def scan(file: File) -> Scan:
         record, _ = read_record(file, int(offsets[split]))
         ids[split] = int.from_bytes(record[ID_AT - HEAD.size : ID_END - HEAD.size], "little")
     starts_record = flags <= FIRST
-    return Scan(offsets[starts_record], ids[starts_record])
+    return AllRecords(offsets[starts_record], ids[starts_record])
 
 
 def _frame_sizes(words: Array) -> Array:

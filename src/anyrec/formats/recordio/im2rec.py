@@ -13,11 +13,11 @@ from anyrec.codecs.protobuf import sagemaker_record
 from anyrec.errors import DataError
 from anyrec.formats.dialect import Dialect, Evidence, Strength, mostly
 from anyrec.formats.record_sources import RecordsBase, RecordSource
+from anyrec.formats.record_values import probes_of
 from anyrec.formats.recordio.frames import Checksums
 from anyrec.formats.recordio.reader import RecordIO
-from anyrec.formats.records import PROBES
 from anyrec.keys import NumberKeys
-from anyrec.schema import Array, Columns, Field, Options, Picture, evenly_spaced, field_of
+from anyrec.schema import Array, Columns, Field, Options, Picture, field_of
 from anyrec.sources.base import Fields, Source
 from anyrec.storage.file import File
 from anyrec.threads import Pool
@@ -60,7 +60,7 @@ class HeaderSource(RecordsBase):
         self, records: RecordIO, rows: Array | None, readers: Readers, options: Options, sidecars: Sequence[File] = ()
     ) -> None:
         super().__init__(records, rows)
-        probes = records.probe(self.rows_at(evenly_spaced(len(self), PROBES))).values()
+        probes = probes_of(records, rows)
         found = list(filter(None, map(irheader.try_unpack, probes)))
         self._checksums = _checksums_to_check(probes, options)
         self._keys = _keys_to_check(records)

@@ -11,7 +11,7 @@ import numpy as np
 from anyrec.codecs import irheader
 from anyrec.errors import DataError, UsageError, wrap_os_errors
 from anyrec.formats.base import IndexReport
-from anyrec.formats.recordio.frames import HEAD, Scan, scan
+from anyrec.formats.recordio.frames import HEAD, AllRecords, scan
 from anyrec.formats.recordio.idx import format_index, parse_index
 from anyrec.formats.recordio.insightface import are_unique, keys_from_ids
 from anyrec.formats.recordio.reader import RecordIO, index_name
@@ -77,7 +77,7 @@ def index_against_data(records: RecordIO) -> Iterator[str]:
         yield f"{records.index.name} would mislead MXNet: it is stale or cut. Run `anyrec index --keys id`"
 
 
-def _lists_every_record(keys: Keys, offsets: Array, found: Scan) -> bool:
+def _lists_every_record(keys: Keys, offsets: Array, found: AllRecords) -> bool:
     """Tell whether the index names the records in file order, by their ids or by counting."""
     if not isinstance(keys, NumberKeys) or not np.array_equal(offsets, found.offsets):
         return False

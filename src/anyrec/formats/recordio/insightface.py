@@ -10,7 +10,7 @@ import numpy as np
 from anyrec.codecs import irheader
 from anyrec.codecs.irheader import Unpacked, whole
 from anyrec.formats.dialect import Dialect, Evidence, Strength
-from anyrec.formats.recordio.frames import Scan, read_record
+from anyrec.formats.recordio.frames import AllRecords, read_record
 from anyrec.formats.recordio.idx import format_index
 from anyrec.formats.recordio.im2rec import HeaderSource, has_images
 from anyrec.formats.recordio.reader import RecordIO
@@ -27,7 +27,7 @@ ROUNDING = 2**-22  # float32 puts the header's counts off by up to this share
 _PROPERTY = re.compile(rb"\D{0,3}\d+\s*,\s*\d+\s*,\s*\d+")  # classes, height and width
 
 
-def keys_from_ids(file: File, found: Scan) -> Array:
+def keys_from_ids(file: File, found: AllRecords) -> Array:
     """Return the headers' ids if the file has InsightFace's header record and they are unique, and else none."""
     zeros = found.offsets[found.ids == 0]
     has_header = len(zeros) == 1 and is_metadata(read_record(file, int(zeros[0]))[0])
@@ -58,16 +58,14 @@ class InsightFace(Dialect):
             return None
         # The header is key 0, unless the index was rebuilt by counting; then metadata still ends the file.
         candidates = container.probe(np.array([*container.keys.find(0), len(container) - 1, 0]))
-        if any(map(is_metadata, candidates.values())) and self._has_images(container):
+        has_header = any(map(is_metadata, candidates.values()))
+        # The sizes count too, since all the probes may be identities.
+        if has_header and (has_images(container) or (container.extents[:1024] > METADATA_BYTES + 24).any()):
             return Evidence(Strength.MARKED, "images, and a header record of two labels without a body")
         listed = container.file.sibling("property")
         if listed and _PROPERTY.match(listed.peek(0, 64)) and has_images(container):
             return Evidence(Strength.MARKED, "images, and a `property` file beside them")
         return None
-
-    def _has_images(self, container: RecordIO) -> bool:
-        """Go by the sizes too, since all the probes may be identities."""
-        return has_images(container) or bool((container.extents[:1024] > METADATA_BYTES + 24).any())
 
     def open(self, container: RecordIO, options: Options) -> Source:
         if container.index is None:

@@ -7,8 +7,8 @@ from anyrec.formats.recordio.frames import (
     HEAD,
     MAGIC_BYTES,
     MAX_RECORD_BYTES,
+    AllRecords,
     Checksums,
-    Scan,
     checked_records,
     claimed_end,
     read_within,
@@ -54,9 +54,9 @@ class RecordIO(Records):
         return len(self.keys)
 
     @cached_property
-    def scanned(self) -> Scan:
+    def scanned(self) -> AllRecords:
         """Every record of the file, whatever the index says."""
-        return Scan(**CacheEntry("scan", [self.file]).arrays(lambda: scan(self.file)._asdict()))
+        return AllRecords(**CacheEntry("scan", [self.file]).arrays(lambda: scan(self.file)._asdict()))
 
     @cached_property
     def _table(self) -> dict[str, Array]:

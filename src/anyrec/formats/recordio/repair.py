@@ -47,7 +47,7 @@ MATCHED_SIZES = 64  # of a run's records, to find its place in the index
 CHECKED_IDS = 1000
 
 
-class Found(NamedTuple):
+class SeenRecords(NamedTuple):
     """Every record whose start was seen, in file order."""
 
     starts: Array
@@ -56,27 +56,20 @@ class Found(NamedTuple):
     verified: bool  # whether a checksum or an image was there to judge each by
 
 
-class RecordValidator(NamedTuple):
-    """A test for the records of one file."""
-
-    passes: Callable[[bytes], bool]
-    verifies: bool  # whether a record that passes is surely whole
-
-
-def find_records(file: File, listed: Array, *, keep_doubtful: bool) -> Found:
+def find_records(file: File, listed: Array, *, keep_doubtful: bool) -> SeenRecords:
     """Find the records, and tell which are valid. `listed` holds the offsets that an index names, sorted."""
     first_few = islice(_walk(file, listed), PROBES)
-    validator = _validator_for([read_record(file, start)[0] for start, _, closed in first_few if closed])
+    passes, verifies = _test_for([read_record(file, start)[0] for start, _, closed in first_few if closed])
     table = array("q", chain.from_iterable(_walk(file, listed)))
     starts, ends, closed = np.frombuffer(table, np.int64).reshape(-1, 3).T
     valid = closed.astype(bool)
-    if validator.verifies or keep_doubtful:
+    if verifies or keep_doubtful:
         valid[:] = True
 
     def check(span: range) -> None:
         for at in span:
             if valid[at]:
-                valid[at] = validator.passes(read_record(file, int(starts[at]))[0])
+                valid[at] = passes(read_record(file, int(starts[at]))[0])
         advance(len(span))
 
     with Pool() as pool, progress("checking", len(starts)) as advance:
@@ -84,7 +77,7 @@ def find_records(file: File, listed: Array, *, keep_doubtful: bool) -> Found:
             pass
     if not keep_doubtful:
         valid[:-1] &= ends[:-1] <= starts[1:]  # it claims bytes that the next one has
-    return Found(starts, ends, valid, validator.verifies)
+    return SeenRecords(starts, ends, valid, verifies)
 
 
 def _walk(file: File, listed: Array) -> Iterator[tuple[int, int, bool]]:
@@ -129,17 +122,17 @@ def _swallows(file: File, listed: Array, start: int, end: int) -> bool:
     return file.peek(int(listed[at + 1]), 4) == MAGIC_BYTES
 
 
-def _validator_for(probes: list[bytes]) -> RecordValidator:
-    """Return the strongest test that this file's records allow."""
+def _test_for(probes: list[bytes]) -> tuple[Callable[[bytes], bool], bool]:
+    """Return the strongest test that this file's records allow, and whether a record that passes is surely whole."""
     if mostly(irheader.has_checksum, probes):
-        return RecordValidator(irheader.is_intact, verifies=True)
+        return irheader.is_intact, True
     if mostly(file_type, probes):
-        return RecordValidator(_is_image, verifies=True)
+        return _is_image, True
     if mostly(lambda record: is_metadata(record) or file_type(irheader.unpack(record).body), probes):
-        return RecordValidator(lambda record: is_metadata(record) or _is_image(irheader.body_of(record)), verifies=True)
+        return lambda record: is_metadata(record) or _is_image(irheader.body_of(record)), True
     if mostly(sagemaker_record, probes):
-        return RecordValidator(lambda record: mostly(sagemaker_record, [record]), verifies=False)
-    return RecordValidator(lambda _: True, verifies=False)
+        return lambda record: mostly(sagemaker_record, [record]), False
+    return lambda _: True, False
 
 
 def _is_image(data: bytes) -> bool:
@@ -249,7 +242,7 @@ def _old_index(file: File) -> tuple[Keys, Array]:
     return numbered(byte_keys([key for key, _ in lines])), offsets
 
 
-def _runs(found: Found) -> list[Array]:
+def _runs(found: SeenRecords) -> list[Array]:
     """Return the groups of records that follow each other without a gap."""
     if not len(found.starts):
         return []
@@ -257,7 +250,7 @@ def _runs(found: Found) -> list[Array]:
     return np.split(np.arange(len(found.starts)), breaks)
 
 
-def _strays(found: Found) -> Array:
+def _strays(found: SeenRecords) -> Array:
     """Mark runs out of line with both neighbours: RecordIO inside the payload of a record that lost its frame."""
     runs = _runs(found)
     strays = np.zeros(len(found.starts), bool)
@@ -267,7 +260,7 @@ def _strays(found: Found) -> Array:
     return strays
 
 
-def _lines_of(found: Found, offsets: Array, file_size: int) -> Array:
+def _lines_of(found: SeenRecords, offsets: Array, file_size: int) -> Array:
     """Return each record's line in the index. Inserted bytes shift a whole run, whose sizes show where it belongs."""
     lines = np.full(len(found.starts), UNKNOWN)
     if not len(offsets):

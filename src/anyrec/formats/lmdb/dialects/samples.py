@@ -15,7 +15,7 @@ from anyrec.formats.lmdb.reader import Lmdb
 from anyrec.formats.record_sources import RecordsBase
 from anyrec.keys import MAX_DIGITS, as_bytes, printable
 from anyrec.layouts.keys import shape_of
-from anyrec.layouts.names import USUAL_KEYS, is_bookkeeping_name, sounds_like_labels
+from anyrec.layouts.names import COUNT_ENDINGS, COUNT_KEYS, USUAL_KEYS, is_bookkeeping_name, sounds_like_labels
 from anyrec.layouts.patterns import are_unused, text_of
 from anyrec.metadata import RESERVED
 from anyrec.schema import Array, evenly_spaced
@@ -26,11 +26,10 @@ MAX_JUDGED = 64  # records without a telling name, which are judged by their val
 MAX_NAMED = 100
 
 _RESERVED_NAME = re.compile(r"__\w+__")
-_ENDINGS = np.frombuffer(b"".join(word[-4:] for word in (b"length", b"_len", b"-len", b"count", b"frames")), "<u4")
+_ENDINGS = np.frombuffer(b"".join(word[-4:].encode() for word in COUNT_ENDINGS), "<u4")
 
-Opened = TypeVar("Opened", bound=RecordsBase)
+Samples = TypeVar("Samples", bound=RecordsBase)
 
-COUNT_KEYS = ("__len__", "length", "num_examples", "num-samples", "num_samples", "num_images")
 FEW_OTHER_KEYS = 16
 
 
@@ -121,7 +120,7 @@ def _forms(db: Lmdb, rows: Array) -> dict[int, Hashable]:
     return forms
 
 
-def with_other_records(db: Lmdb, source: Opened) -> Opened:
+def with_other_records(db: Lmdb, source: Samples) -> Samples:
     """Return a source that lists the records that are in none of its samples, as metadata or as left out."""
     used = list(source.rows_by_field().values())
     if any(rows is None for rows in used):

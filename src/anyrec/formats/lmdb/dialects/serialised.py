@@ -73,7 +73,7 @@ def _codec(db: Lmdb) -> str | None:
     return None
 
 
-class Folder(Dialect):
+class Folder2Lmdb(Dialect):
     """Folder2LMDB's numbered pairs of image and label."""
 
     name = "folder"
