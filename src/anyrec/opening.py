@@ -163,7 +163,10 @@ def open_options(
         raise UsageError(f'pattern is text such as "{{field}}/{{index}}", not {pattern!r}')
     if not isinstance(split, str | None) or split == "":
         raise UsageError(f'split is a name such as "train", not {split!r}')
-    options = Options(
+    if index is not None:
+        index = one_file(index, storage_options).location
+    return Options(
+        index=index,
         fields=_names(fields) or None,
         mode=mode,
         roles=tuple(given_roles(roles, masks).items()),
@@ -176,9 +179,6 @@ def open_options(
         checksums=checksums,
         storage_options=storage_options and dict(storage_options),
     )
-    if index is not None:
-        options = replace(options, index=one_file(index, storage_options).location)
-    return options
 
 
 def reading_options(given: Mapping[str, Any]) -> Options:
@@ -187,6 +187,12 @@ def reading_options(given: Mapping[str, Any]) -> Options:
 
 
 _KEYWORDS = list(inspect.signature(open_options).parameters)
+
+
+def with_choice(options: Options, choice: Choice) -> Options:
+    """Return the options with those that a choice states."""
+    stated = reading_options(choice)
+    return replace(options, **{name: getattr(stated, name) for name in choice if name != "source"})
 
 
 def given_roles(roles: Mapping[str, Role] | None, masks: Sequence[str]) -> dict[str, Role]:
@@ -219,12 +225,7 @@ def open_source(
     options = replace(options, storage_options=pinned([*locations, options.index or ""], options.storage_options))
 
     def trial(choice: Choice) -> Source:
-        keywords = dict(choice)
-        chosen = keywords.pop("source", locations)
-        checked = open_options(**keywords)
-        return _open(
-            _locations(chosen), replace(options, **{name: getattr(checked, name) for name in keywords}), dialect
-        )
+        return _open(_locations(choice.get("source", locations)), with_choice(options, choice), dialect)
 
     try:
         return _open(locations, options, dialect, cache, build_id)

@@ -41,7 +41,7 @@ from anyrec.layouts.names import ALL_SPLITS, is_image, unlike_classes, with_usua
 from anyrec.layouts.patterns import names_of
 from anyrec.layouts.splits import no_such_split, numbered, one_split
 from anyrec.metadata import SIDECAR_SUFFIX
-from anyrec.opening import open_container, open_options
+from anyrec.opening import open_container, with_choice
 from anyrec.schema import Absent, Array, Columns, DecodeOptions, Field, Options, Picture
 from anyrec.sources.base import Fields, Source, View, fingerprint
 from anyrec.sources.facts import Origin
@@ -66,8 +66,7 @@ def open_files(spec: PackSpec) -> Source:
     def trial(choice: Choice) -> Source:
         if not choice.keys() <= {"pattern", "split", "table"}:
             raise UsageError("pack has no such option")
-        checked = open_options(**choice)
-        return _open(replace(spec, options=replace(spec.options, **{name: getattr(checked, name) for name in choice})))
+        return _open(replace(spec, options=with_choice(spec.options, choice)))
 
     try:
         source = _open(spec)

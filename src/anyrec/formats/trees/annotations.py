@@ -29,7 +29,6 @@ from anyrec.layouts.splits import is_meant
 from anyrec.roles import Points
 from anyrec.schema import Absent, Array, Field, Options, field_of
 from anyrec.sources.base import Source
-from anyrec.sources.facts import DialectHints, SourceInfo
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File
 
@@ -92,12 +91,12 @@ def open_coco(members: Members, tables: Mapping[str, File | None], options: Opti
         "captions": Field("object"),
         "image_id": field_of([msgpack.unpackb(records.at(0))["id"]]),
     }
-    hints = DialectHints(sidecars=members.files[1:], digest=about["digest"], find_version=members.content_version)
-    info = SourceInfo(hints=hints, metadata=list(tables))
-    if options.split and is_meant(options.split, next(iter(tables))):
-        info = replace(info, split=options.split)
     parts = parts_of(members, {"image": arrays["rows"][0]}, options)
-    pictures = TreeSource(members, parts, ByteKeys(arrays["blob"], arrays["bounds"]), np.empty(0), [], info)
+    pictures = TreeSource(members, parts, ByteKeys(arrays["blob"], arrays["bounds"]), np.empty(0), [])
+    hints = replace(pictures.info.hints, digest=about["digest"], find_version=members.content_version)
+    pictures = pictures.with_info(hints=replace(hints, sidecars=members.files[1:]), metadata=list(tables))
+    if options.split and is_meant(options.split, next(iter(tables))):
+        pictures = pictures.with_info(split=options.split)
     names = [str(own["name"]) for own in about["categories"]]
     source = Annotated(pictures, options, read, [], {}, names, fields, exif=False)
     source.schema = {name: field for name, field in source.schema.items() if about["has"].get(name, bool(names))}

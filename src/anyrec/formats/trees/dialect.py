@@ -25,7 +25,6 @@ from anyrec.layouts.stems import MAX_NAMED, archives_among, summarised
 from anyrec.layouts.trees import IN_EMPTY_FOLDER, TreeLayout, TreeRequest, read_tree
 from anyrec.schema import Array, Options
 from anyrec.sources.base import Source
-from anyrec.sources.facts import DialectHints, SourceInfo
 from anyrec.storage.file import File
 
 
@@ -97,22 +96,21 @@ class TreeDialect(Dialect):
         labels, classes = numbered(table["labels"], about["classes"], by_split, options.classes)
         if not about["classes"]:
             classes = []
-        hints = DialectHints(
+        by_field = dict(zip(about["fields"], table["rows"], strict=True))
+        if list(by_field) == [""] and about["by"] == "pattern":
+            source = value_source(members, by_field[""], options)
+        else:
+            parts = parts_of(members, by_field, options, about["by"], has_label=bool(classes))
+            source = TreeSource(members, parts, ByteKeys(table["blob"], table["bounds"]), labels, classes)
+        hints = replace(
+            source.info.hints,
             sidecars=members.files[1:],
             digest=about["digest"],
             find_version=members.content_version,
             numbers_classes=True,
         )
         others = {"beside": about["others"]} if members.is_folder else {"left_out": [*about["others"], *members.links]}
-        info = SourceInfo(hints=hints, split=about["split"], metadata=about["notes"], **others)
-        by_field = dict(zip(about["fields"], table["rows"], strict=True))
-        if list(by_field) == [""] and about["by"] == "pattern":
-            source = value_source(members, by_field[""], options)
-            hints = replace(hints, decoding=source.info.hints.decoding)
-            source.info = replace(info, keyed=True, inferred=source.info.inferred, hints=hints)
-            return source
-        parts = parts_of(members, by_field, options, about["by"], has_label=bool(classes))
-        return TreeSource(members, parts, ByteKeys(table["blob"], table["bounds"]), labels, classes, info)
+        return source.with_info(hints=hints, split=about["split"], metadata=about["notes"], **others)
 
 
 def _is_a_class(folder: str, known: list[Collection[str]]) -> bool:

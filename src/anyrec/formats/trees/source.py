@@ -18,7 +18,7 @@ from anyrec.layouts.stems import archive_folder, stem_of
 from anyrec.lazy import cached_property
 from anyrec.schema import Absent, Array, Column, Columns, DecodeOptions, Field, Key, Options, Picture, field_of
 from anyrec.sources.base import Fields
-from anyrec.sources.facts import SourceInfo
+from anyrec.sources.facts import DialectHints, SourceInfo
 from anyrec.storage.file import File
 from anyrec.threads import Pool
 
@@ -30,7 +30,6 @@ _ENCODINGS = {
     **dict.fromkeys(("pyd", "pickle", "pkl"), Encoding("pickle")),
 }
 _MSGPACK = ("mp", "msg", "msgpack", "messagepack")
-NO_FACTS = SourceInfo()
 _RENAMED = {"cls": "label", "txt": "text", "": "data"}
 
 
@@ -123,15 +122,8 @@ class TreeSource(PartsSource):
     """Samples whose fields are files, and whose label may come from their names."""
 
     def __init__(
-        self,
-        members: Members,
-        parts: Mapping[str, Part],
-        keys: ByteKeys,
-        labels: Array,
-        classes: list[str],
-        info: SourceInfo = NO_FACTS,
+        self, members: Members, parts: Mapping[str, Part], keys: ByteKeys, labels: Array, classes: list[str]
     ) -> None:
-        """`info` has what is known of the samples beyond their files."""
         super().__init__(members, parts)
         self._keys = keys
         self._labels = labels if classes else None
@@ -143,9 +135,7 @@ class TreeSource(PartsSource):
         decoding = {name: DecodeOptions(usual_mode(members.some_files(own)), exif) for name, own in pictures.items()}
         if classes:
             self.schema["label"] = Field("number", "int64")
-        self.info = replace(
-            info, keyed=True, hints=replace(info.hints, decoding=decoding), find_classes=lambda: classes or None
-        )
+        self.info = SourceInfo(keyed=True, hints=DialectHints(decoding), find_classes=lambda: classes or None)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if self._labels is None:
