@@ -198,6 +198,8 @@ class BufferPool(dict[int, list[NDArray[np.uint8]]]):
 class Pool:
     """Threads and batch memory, which come when first needed and are gone when the `with` block ends."""
 
+    wants_files = False
+
     def __init__(self, threads: int | None = None, spare: BufferPool | None = None) -> None:
         """Memory that is left in `spare` serves the next pool that is given it."""
         if threads:
@@ -235,6 +237,13 @@ class Pool:
         """Return a pool of the same threads, which keeps no memory once it is dropped."""
         other = Pool(self.threads)
         other._executor = self._executor
+        return other
+
+    def for_files(self) -> "Pool":
+        """Return this pool for a read that wants images as their files hold them. All views pass it on to the cache."""
+        other = self.without_reuse()
+        other._spare = self._spare
+        other.wants_files = True
         return other
 
     def map(self, job: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -342,7 +342,11 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
 
 
 def _caller(module: str, method: str) -> Any:
-    """Return the object whose method, by the end of its module's name and the start of its own, has led here."""
+    """Return the object whose method, by the end of its module's name and the start of its own, has led here.
+
+    Lightning starts a DataLoader before it sets the restored epoch, and accelerate does not tell a sampler that it
+    shards it. Their public hooks need the user's help, without which an order would repeat or be sharded twice.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_qualname.startswith(method) and frame.f_globals.get("__name__", "").endswith(module):

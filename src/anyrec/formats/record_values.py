@@ -31,7 +31,8 @@ from anyrec.schema import (
     field_of,
     has_picture_fields,
 )
-from anyrec.sources.base import Fields, Source, View
+from anyrec.sources.base import Fields, Source
+from anyrec.sources.views import Extended
 from anyrec.threads import Pool
 
 _TEXT = frozenset([str])
@@ -202,24 +203,13 @@ class TemplateSource(PartsSource):
         return [next(present) if row >= 0 else Absent.FIELD for row in rows.tolist()]
 
 
-class WithLabels(View):
-    """Adds the labels that a pattern takes from the samples' names."""
-
-    def __init__(self, inner: Source, labels: Array, classes: list[str], where: str) -> None:
-        super().__init__(inner)
-        if "label" in inner.schema:
-            raise UsageError(f"{where} has a field 'label' of its own; give the pattern's {{label}} another name")
-        self._labels = labels
-        self.schema = inner.schema | {"label": Field("number", "int64")}
-        hints = replace(inner.info.hints, numbers_classes=True)
-        self.info = replace(inner.info, hints=hints, find_classes=lambda: classes)
-
-    def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
-        if fields is None:
-            return {**self.inner.fetch(positions, None, pool), "label": self._labels[positions]}
-        columns = self.inner.fetch(positions, [name for name in fields if name != "label"], pool)
-        columns["label"] = self._labels[positions]
-        return {name: columns[name] for name in fields}
+def with_labels(source: Source, labels: Array, classes: list[str], where: str) -> Source:
+    """Add the labels that a pattern takes from the samples' names."""
+    if "label" in source.schema:
+        raise UsageError(f"{where} has a field 'label' of its own; give the pattern's {{label}} another name")
+    hints = replace(source.info.hints, numbers_classes=True)
+    info = replace(source.info, hints=hints, find_classes=lambda: classes)
+    return Extended(source, {"label": labels}, {"label": Field("number", "int64")}, info)
 
 
 def _shape(record: bytes) -> list[int]:

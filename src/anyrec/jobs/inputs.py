@@ -21,7 +21,6 @@ from anyrec.opening import files_of, open_source
 from anyrec.roles import Boxes, Points, Role
 from anyrec.schema import Absent, Array, Columns, Key, Options, Picture, roles_of
 from anyrec.sources.base import Fields, Source, View, each_or_error, fingerprint
-from anyrec.sources.cache import undecoded
 from anyrec.sources.facts import ReadCost
 from anyrec.sources.mapped import Mapped
 from anyrec.sources.options import carried_features
@@ -66,8 +65,7 @@ class StoredView(View):
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if fields is None and self._fields:
             fields = self._fields
-        with undecoded():
-            return self.inner.fetch(positions, fields, pool)
+        return self.inner.fetch(positions, fields, pool.for_files())
 
     @cached_property
     def cost(self) -> ReadCost:

@@ -337,7 +337,7 @@ class Launch(NamedTuple):
 def resolve(rank: int | None, world_size: WorldSize) -> RankInfo:
     """Return the place that these options mean now. It changes when the ranks start after the loader is made."""
     if world_size is None or world_size == "auto":
-        launch = _launch()
+        launch = next(iter(_launches()), Launch("no launcher", world_size=1, rank=0))
         if world_size is None and launch.world_size > 1:
             raise UsageError(
                 f"this process is one of {launch.world_size} ({launch.evidence}). Pass world_size='auto' to give each "
@@ -359,13 +359,6 @@ def _rank_among(world_size: int) -> int | None:
         return 0
     ranks = (launch.rank for launch in _launches() if launch.world_size == world_size)
     return next((rank for rank in ranks if rank is not None), None)
-
-
-def _launch() -> Launch:
-    launches = _launches()
-    if not launches:
-        return Launch("no launcher", world_size=1, rank=0)
-    return launches[0]
 
 
 def _launches() -> list[Launch]:

@@ -200,21 +200,18 @@ def each_or_error(read: Callable[[Array], list[Result]], positions: Array) -> li
     return each_or_error(read, first) + each_or_error(read, second)
 
 
-def errors_among(source: "Source", positions: Array, pool: Pool) -> list[tuple[int, DataError]]:
-    """Decode these samples, and return the position and error of each that fails."""
-
-    def read(part: Array) -> list[None]:
-        read_batch(source, part, None, pool)
-        return [None] * len(part)
-
-    errors = each_or_error(read, positions)
-    return [(position, error) for position, error in zip(positions.tolist(), errors, strict=True) if error]
-
-
 def bad_samples(source: "Source", positions: Array) -> Iterator[tuple[int, DataError]]:
     """Decode these samples on all cores, and yield the position and error of each that fails."""
-    found = in_slices(source, positions, lambda part, pool: errors_among(source, part, pool), "checking")
-    return chain.from_iterable(found)
+
+    def check(some: Array, pool: Pool) -> list[tuple[int, DataError]]:
+        def read(part: Array) -> list[None]:
+            read_batch(source, part, None, pool)
+            return [None] * len(part)
+
+        errors = each_or_error(read, some)
+        return [(position, error) for position, error in zip(some.tolist(), errors, strict=True) if error]
+
+    return chain.from_iterable(in_slices(source, positions, check, "checking"))
 
 
 class Source(ABC):

@@ -6,8 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,18 +46,16 @@ PROBES = 32
 MAX_DEPTH = 32
 PLAIN_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes})
 
-Layout = tuple[str, Shape]
+ArrayType = tuple[str, Shape]
 
 COPY_BYTES = 8 << 20  # what one thread copies at a time
 ADVICE = "Name a folder on a larger disk with cache=, choose fewer fields, or free space with `anyrec cache clear`"
 
-_wants_undecoded = ContextVar("wants_undecoded", default=False)
 
-
-class Stored(NamedTuple):
+class CachedValue(NamedTuple):
     """One value as the cache holds it."""
 
-    layout: Layout | int
+    layout: ArrayType | int
     data: Any
     from_array: bool = False  # the source gave the whole column as an array
 
@@ -104,10 +101,10 @@ def _write_by_sample(source: Source, writers: dict[str, "_FieldWriter"], pool: P
             advance(len(samples))
 
 
-def _stored(source: Source, positions: Array, fields: Sequence[str] | None) -> list[dict[str, Stored]]:
+def _stored(source: Source, positions: Array, fields: Sequence[str] | None) -> list[dict[str, CachedValue]]:
     """Read samples for the cache. A damaged one has no fields here, so that reading it later raises its own error."""
 
-    def read(part: Array) -> list[dict[str, Stored]]:
+    def read(part: Array) -> list[dict[str, CachedValue]]:
         columns: Columns = source.fetch(part, fields, SERIAL)
         found = {name: _values(source, name, column) for name, column in columns.items()}
         return [
@@ -118,25 +115,25 @@ def _stored(source: Source, positions: Array, fields: Sequence[str] | None) -> l
     return [{} if isinstance(sample, DataError) else sample for sample in each_or_error(read, positions)]
 
 
-_UNCACHED = Stored(UNCACHED, b"")
-_ABSENT = Stored(PACKED, field_values.encode("object", Absent.FIELD))
+_UNCACHED = CachedValue(UNCACHED, b"")
+_ABSENT = CachedValue(PACKED, field_values.encode("object", Absent.FIELD))
 
 
-def _values(source: Source, name: str, column: Column) -> list[Stored]:
+def _values(source: Source, name: str, column: Column) -> list[CachedValue]:
     if isinstance(column, np.ndarray):
         if not _is_numeric(column):
             return [_UNCACHED] * len(column)
         return [_raw(column[at, ...])._replace(from_array=True) for at in range(len(column))]
     has_ints = source.schema.get(name) == Field("number", "int64")
 
-    def stored(value: Any) -> Stored:
+    def stored(value: Any) -> CachedValue:
         if _is_numeric(value) and value.ndim:
             return _raw(value)
         if has_ints and type(value) is int and abs(value) < 2**63:
             return _raw(np.asarray(value))
         if _packs_exactly(value):
             with suppress(DataError):
-                return Stored(PACKED, field_values.encode("object", value))
+                return CachedValue(PACKED, field_values.encode("object", value))
         return _UNCACHED
 
     return list(map(stored, decoded_apart(column, str, SERIAL)))
@@ -169,8 +166,8 @@ def _packs_exactly(value: Any, depth: int = 0) -> bool:
     return all(type(item) in PLAIN_TYPES or _packs_exactly(item, depth + 1) for item in items)
 
 
-def _raw(array: Array) -> Stored:
-    return Stored((array.dtype.str, array.shape), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+def _raw(array: Array) -> CachedValue:
+    return CachedValue((array.dtype.str, array.shape), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 class _FieldWriter:
@@ -182,7 +179,7 @@ class _FieldWriter:
         self._field = field
         self._is_regular = True
         self._comes_in_arrays = True
-        self._layouts: dict[Layout, int] = {}
+        self._layouts: dict[ArrayType, int] = {}
 
     def finish(self) -> dict[str, Any]:
         """Return what a reader needs to know. Values of one layout need no list of places."""
@@ -191,7 +188,7 @@ class _FieldWriter:
             self._places.unlink(missing_ok=True)
         return {"layouts": list(self._layouts), "regular": is_regular, "arrays": self._comes_in_arrays}
 
-    def write(self, values: Sequence[Stored]) -> None:
+    def write(self, values: Sequence[CachedValue]) -> None:
         places = np.empty(len(values), PLACE)
         places["size"] = [len(value.data) for value in values]
         places["layout"] = [self._number_of(value.layout) for value in values]
@@ -203,7 +200,7 @@ class _FieldWriter:
         with self._places.open("ab") as stream:
             stream.write(places.tobytes())
 
-    def _number_of(self, layout: Layout | int) -> int:
+    def _number_of(self, layout: ArrayType | int) -> int:
         if isinstance(layout, int):
             return layout
         return self._layouts.setdefault(layout, len(self._layouts))
@@ -225,16 +222,6 @@ class _FieldWriter:
                 self._layouts[block.dtype.str, sample] = 0
                 advance(block.size)
         return True
-
-
-@contextmanager
-def undecoded() -> Iterator[None]:
-    """Make this thread's fetches give images as their files hold them, whatever views lie above the cache."""
-    token = _wants_undecoded.set(True)
-    try:
-        yield
-    finally:
-        _wants_undecoded.reset(token)
 
 
 def cached(parts: Sequence[WithOptions], root: Path, build_id: str | None = None) -> list[Source]:
@@ -282,7 +269,7 @@ class Cached(View):
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         names = list(self._fields if fields is None else fields)
-        hits = [name for name in names if self._holds(name, positions)]
+        hits = [name for name in names if self._holds(name, positions, pool)]
         if not hits:
             return self.inner.fetch(positions, fields, pool)
         columns = {name: self._fields[name].take(positions, pool) for name in hits}
@@ -292,10 +279,10 @@ class Cached(View):
             names = [name for name in names if self._is_listed(columns[name])]
         return {name: columns[name] for name in names}
 
-    def _holds(self, name: str, positions: Array) -> bool:
+    def _holds(self, name: str, positions: Array, pool: Pool) -> bool:
         if name not in self._fields:
             return False
-        if _wants_undecoded.get() and self.schema[name].kind == "picture":
+        if pool.wants_files and self.schema[name].kind == "picture":
             return False
         return self._fields[name].has(positions)
 

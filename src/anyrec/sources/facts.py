@@ -145,6 +145,17 @@ class ReadCost:
     holds_gil: bool = False  # whether reading is mostly Python's work, which threads cannot share
     encoded_bytes: int | None = None  # of a sample, where decoding makes more of them
 
+    @classmethod
+    def of_all(cls, costs: Sequence[Self], total: Callable[[Iterable[int]], int], chunks: Mapping[str, int]) -> Self:
+        """Return the cost of joined sources, where `total` makes a sample's size of theirs."""
+        return cls(
+            total(cost.sample_bytes for cost in costs),
+            chunks,
+            any(cost.remote for cost in costs),
+            all(cost.holds_gil for cost in costs),
+            total(cost.order_bytes for cost in costs),
+        )
+
     @property
     def order_bytes(self) -> int:
         """The size of a sample that orders are computed from. It rests on no estimate, so that they never change."""

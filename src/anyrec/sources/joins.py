@@ -155,13 +155,7 @@ class ConcatSource(Source):
         for cost in costs:
             for name, count in cost.of_fields(self.schema).samples_per_chunk.items():
                 most[name] = max(count, most.get(name, 0))
-        return ReadCost(
-            max(cost.sample_bytes for cost in costs),
-            most,
-            any(cost.remote for cost in costs),
-            all(cost.holds_gil for cost in costs),
-            max(cost.order_bytes for cost in costs),
-        )
+        return ReadCost.of_all(costs, max, most)
 
 
 def _interleaved(parts: Sequence[Column], order: Array, pool: Pool) -> Column:
@@ -301,8 +295,7 @@ class Zipped(View):
     def __init__(self, sides: Sequence[Side]) -> None:
         super().__init__(sides[0].source)
         self._sides = sides
-        self._sources: list[Source] = []
-        self._names: list[dict[str, str]] = []  # for each side, from its own field names to ours
+        self._pairs: list[tuple[Source, dict[str, str]]] = []  # each side, with our names for its own fields
         self.schema = {}
         for number, (name, source) in enumerate(sides):
             names = {old: self._new_name(number, old) for old in source.schema}
@@ -315,14 +308,14 @@ class Zipped(View):
                 images = [old for old, field in source.schema.items() if field.role == "image" or len(names) == 1]
                 source = with_roles(source, dict.fromkeys(images, "mask"))
             self.schema |= with_usual_roles({new: source.schema[old] for old, new in names.items()})
-            self._sources.append(source)
-            self._names.append(names)
+            self._pairs.append((source, names))
+        self._sources = [source for source, _ in self._pairs]
         self.info = replace(
             SourceInfo.of_all([source.info for source in self._sources]),
             keyed=self.inner.info.keyed,
             features={
                 names[old]: feature
-                for source, names in self._pairs()
+                for source, names in self._pairs
                 for old, feature in source.info.features.items()
                 if old in names
             },
@@ -334,7 +327,7 @@ class Zipped(View):
 
     def _new_name(self, number: int, field: str) -> str:
         name, source = self._sides[number]
-        if name is None and any(field in earlier.values() for earlier in self._names[:number]):
+        if name is None and any(field in earlier.values() for _, earlier in self._pairs[:number]):
             return f"{field}_{number + 1}"
         if name is None:
             return field
@@ -342,12 +335,9 @@ class Zipped(View):
             return name
         return f"{name}_{field}"
 
-    def _pairs(self) -> list[tuple[Source, dict[str, str]]]:
-        return list(zip(self._sources, self._names, strict=True))
-
     def _classes(self) -> list[str] | None:
         """Return the class names of the side that gives the labels, or else those that all sides agree on."""
-        for source, names in self._pairs():
+        for source, names in self._pairs:
             if main_label(self.schema) in names.values():
                 return source.info.classes
         labelled = [source for source in self._sources if main_label(source.schema)]
@@ -360,7 +350,7 @@ class Zipped(View):
         if fields is None:
             return self._fetch_all(positions, pool)
         columns: Columns = {}
-        for source, names in self._pairs():
+        for source, names in self._pairs:
             wanted = [old for old, new in names.items() if new in fields]
             if wanted:
                 columns |= {names[old]: column for old, column in source.fetch(positions, wanted, pool).items()}
@@ -369,7 +359,7 @@ class Zipped(View):
     def _fetch_all(self, positions: Array, pool: Pool) -> Columns:
         """Also fetch the fields that only some records have, and that the schema therefore lacks."""
         columns: Columns = {}
-        for number, (source, names) in enumerate(self._pairs()):
+        for number, (source, names) in enumerate(self._pairs):
             for old, column in source.fetch(positions, None, pool).items():
                 new = names.get(old) or self._new_name(number, old)
                 if new in columns or (old not in names and new in self.schema):
@@ -381,7 +371,7 @@ class Zipped(View):
         return columns
 
     def column(self, field: str, pool: Pool) -> Column:
-        owners = {new: (source, old) for source, names in self._pairs() for old, new in names.items()}
+        owners = {new: (source, old) for source, names in self._pairs for old, new in names.items()}
         source, old = owners[field]
         return source.column(old, pool)
 
@@ -395,14 +385,7 @@ class Zipped(View):
     def cost(self) -> ReadCost:
         samples_per_chunk = {
             names.get(old, old): count
-            for source, names in self._pairs()
+            for source, names in self._pairs
             for old, count in source.cost.samples_per_chunk.items()
         }
-        costs = [source.cost for source in self._sources]
-        return ReadCost(
-            sum(cost.sample_bytes for cost in costs),
-            samples_per_chunk,
-            any(cost.remote for cost in costs),
-            all(cost.holds_gil for cost in costs),
-            sum(cost.order_bytes for cost in costs),
-        )
+        return ReadCost.of_all([source.cost for source in self._sources], sum, samples_per_chunk)

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -225,15 +226,13 @@ class WithOptions(View):
         columns = self.inner.fetch(positions, fields, pool)
         for name, column in columns.items():
             if type(column) is list and Picture in map(type, column):
-                self._set_decode_options(column, self._decoding.get(name) or self._decode_options(name))
+                style = self._decoding.get(name) or self._decode_options(name)
+                for value in column:
+                    if type(value) is Picture:
+                        value.style = style
                 if self._options.mode == "encoded":
-                    _replace_with_files(column)
+                    column[:] = map(_as_file, column)
         return columns
-
-    def _set_decode_options(self, column: list[object], style: DecodeOptions) -> None:
-        for value in column:
-            if type(value) is Picture:
-                value.style = style
 
     def identity(self) -> object:
         identity = [self.origin.dialect, self.origin.samples, self._hints.digest or self.origin.data.digest()]
@@ -254,11 +253,10 @@ class WithOptions(View):
         if self.schema[field].kind != "number" or None in code.values():
             return read_column(self, field, pool)
         entry = CacheEntry("column", self.origin.files, (field, self._settings()), code=code)
-        built: list[Column] = []
+        read = cache(partial(read_column, self, field, pool))
 
         def build() -> dict[str, Array]:
-            column = read_column(self, field, pool)
-            built.append(column)
+            column = read()
             if isinstance(column, np.ndarray) and not column.dtype.hasobject:
                 return {"column": column}
             return {}
@@ -266,20 +264,16 @@ class WithOptions(View):
         kept = entry.arrays(build)
         if kept:
             return kept["column"]
-        if built:
-            return built[0]
-        return read_column(self, field, pool)
+        return read()
 
 
-def _replace_with_files(column: list[object]) -> None:
-    """Put each image's file in its place. Bare pixels are encoded for that."""
-    for at, value in enumerate(column):
-        if not isinstance(value, Picture):
-            continue
-        if isinstance(value.data, bytes):
-            column[at] = value.data
-        else:
-            column[at] = file_of(value)
+def _as_file(value: object) -> object:
+    """Return an image's file in its place. Bare pixels are encoded for that."""
+    if not isinstance(value, Picture):
+        return value
+    if isinstance(value.data, bytes):
+        return value.data
+    return file_of(value)
 
 
 def _chosen(source: Source, origin: Origin, names: tuple[str, ...], option: str) -> list[str]:

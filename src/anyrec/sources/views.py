@@ -1,7 +1,7 @@
 """Defines the lazy views of one source."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
@@ -15,10 +15,9 @@ from anyrec.keys import Lookup
 from anyrec.layouts.names import main_label, role_by_name
 from anyrec.lazy import cached_property
 from anyrec.roles import Role
-from anyrec.schema import Array, Column, Columns, Field, Key, Options, Picture, evenly_spaced, field_of
+from anyrec.schema import Array, Column, Columns, Field, Key, Options, Picture, Tile, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source, View, blocks_of, fingerprint, picked
-from anyrec.sources.cache import undecoded
-from anyrec.sources.facts import ReadCost
+from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.threads import Pool
 
 CHEAP_SHARE = 0.25  # a view with this much of its source reads a column no faster than the source does
@@ -119,8 +118,8 @@ class WithRoles(View):
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if not self._modes:
             return self.inner.fetch(positions, fields, pool)
-        with undecoded():  # the cache holds a palette's colours, and a mask needs its indices
-            columns = self.inner.fetch(positions, fields, pool)
+        # The cache holds a palette's colours, and a mask needs its indices.
+        columns = self.inner.fetch(positions, fields, pool.for_files())
         for name in columns.keys() & self._modes.keys():
             for value in columns[name]:
                 if isinstance(value, Picture):
@@ -145,26 +144,14 @@ def with_roles(source: Source, roles: Mapping[str, Role | None]) -> Source:
     return WithRoles(source, new) if new else source
 
 
-class WithColumns(View):
-    """A source with some fields from the caller. New labels lose the class names, which may not fit them."""
+class Extended(View):
+    """A source with further fields, or other values for some, from columns in memory."""
 
-    def __init__(self, inner: Source, columns: Mapping[str, Any]) -> None:
+    def __init__(self, inner: Source, columns: Columns, fields: dict[str, Field], info: SourceInfo) -> None:
         super().__init__(inner)
-        if inner.info.tuple_fields is not None:
-            raise UsageError("the samples are tuples; call with_columns() before as_tuple()")
-        self._columns = {name: _own_column(name, values, len(inner)) for name, values in columns.items()}
-        self.schema = dict(inner.schema)
-        for name, column in self._columns.items():
-            field = field_of([column[at] for at in evenly_spaced(len(column), PROBES)])
-            if not isinstance(column, np.ndarray):
-                field = replace(field, shape=None)
-            self.schema[name] = field.with_role(inner.schema.get(name, field).role or role_by_name(name, field))
-        self.info = replace(inner.info, manifest=None)
-        if "label" in columns or main_label(inner.schema) in columns:
-            self.info = replace(self.info, find_classes=lambda: None)
-
-    def parts(self) -> tuple[Any, ...]:
-        return (self.inner, self._columns)
+        self._columns = columns
+        self.schema = inner.schema | fields
+        self.info = info
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if fields is None:
@@ -176,7 +163,7 @@ class WithColumns(View):
 
     def _take(self, name: str, positions: Array) -> Column:
         column = picked(self._columns[name], positions)
-        if isinstance(column, list):
+        if isinstance(column, list) or column.dtype == object:
             return [copy.deepcopy(value) for value in column]
         return column
 
@@ -184,6 +171,33 @@ class WithColumns(View):
         if field in self._columns:
             return self._take(field, np.arange(len(self)))
         return self.inner.column(field, pool)
+
+    def tiles(self, field: str, pool: Pool) -> Iterator[Tile] | None:
+        if field in self._columns:
+            return None
+        return self.inner.tiles(field, pool)
+
+
+class WithColumns(Extended):
+    """A source with some fields from the caller. New labels lose the class names, which may not fit them."""
+
+    def __init__(self, inner: Source, columns: Mapping[str, Any]) -> None:
+        if inner.info.tuple_fields is not None:
+            raise UsageError("the samples are tuples; call with_columns() before as_tuple()")
+        own = {name: _own_column(name, values, len(inner)) for name, values in columns.items()}
+        fields = {}
+        for name, column in own.items():
+            field = field_of([column[at] for at in evenly_spaced(len(column), PROBES)])
+            if not isinstance(column, np.ndarray):
+                field = replace(field, shape=None)
+            fields[name] = field.with_role(inner.schema.get(name, field).role or role_by_name(name, field))
+        info = replace(inner.info, manifest=None)
+        if "label" in columns or main_label(inner.schema) in columns:
+            info = replace(info, find_classes=lambda: None)
+        super().__init__(inner, own, fields, info)
+
+    def parts(self) -> tuple[Any, ...]:
+        return (self.inner, self._columns)
 
 
 def _own_column(name: str, values: Any, count: int) -> Column:

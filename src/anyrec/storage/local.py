@@ -144,13 +144,16 @@ class LocalFile(File):
         return super().read_many(offsets, sizes)
 
     def _read(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        with wrap_os_errors(self.name):
+        try:
             descriptor = self._descriptor or self._open()
             number = descriptor.number
             _readahead(number, offsets, sizes)
             pread = _pread_for(sizes)
             parts = list(map(pread, repeat(number), sizes, offsets))
             self._check_unchanged(number, is_whole=sum(map(len, parts)) == sum(sizes))
+        except OSError:
+            with wrap_os_errors(self.name):  # not around the read, which it would slow
+                raise
         return parts
 
     def read_into(self, offsets: Sequence[int], size: int, target: memoryview) -> None:

@@ -16,7 +16,7 @@ from anyrec.formats.arrays import attribute_name, attributes_of
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.hdf5.handles import open_id
 from anyrec.formats.hdf5.reader import HIDDEN, Hdf5
-from anyrec.formats.record_values import WithLabels
+from anyrec.formats.record_values import with_labels
 from anyrec.formats.variables import Variable, Variables
 from anyrec.keys import ByteKeys, as_bytes, as_key
 from anyrec.layouts.decide import ChoiceError
@@ -273,7 +273,7 @@ class PathTemplate(Dialect):
         if not template.pattern.has_label:
             return source
         labels, classes = labels_of(template, splits, paths, options.classes)
-        return WithLabels(source, labels.repeat(sizes), classes, where)
+        return with_labels(source, labels.repeat(sizes), classes, where)
 
 
 def _sorter(root: Hdf5, paths: ByteKeys, splits: Splits) -> Sorter | None:

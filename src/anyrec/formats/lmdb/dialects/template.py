@@ -20,7 +20,7 @@ from anyrec.formats.lmdb.dialects.samples import (
 )
 from anyrec.formats.lmdb.reader import Lmdb
 from anyrec.formats.record_sources import Part, PartsSource, RecordsBase
-from anyrec.formats.record_values import WithLabels, template_source, value_source
+from anyrec.formats.record_values import template_source, value_source, with_labels
 from anyrec.keys import ByteKeys, as_bytes
 from anyrec.layouts.decide import AmbiguousError, ChoiceError, listed
 from anyrec.layouts.keys import Stored, record_pattern
@@ -76,7 +76,7 @@ def _samples(db: Lmdb, template: Template, options: Options, *, is_split: bool =
         return {"labels": labels, "classes": np.array(classes)}
 
     found = db.remember_all(f"labels {options.pattern, options.split, options.classes!a}", build)
-    return WithLabels(source, found["labels"], found["classes"].tolist(), db.file.name)
+    return with_labels(source, found["labels"], found["classes"].tolist(), db.file.name)
 
 
 def _listed_splits(db: Lmdb) -> Mapping[Key, Sequence[Key]]:
