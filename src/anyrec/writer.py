@@ -11,11 +11,9 @@ from typing import Any, NoReturn, Self, cast
 from anyrec.errors import DataError, Error, StorageError, UsageError, with_location, wrap_os_errors
 from anyrec.formats.base import WritableFormat
 from anyrec.formats.registry import formats, naming, sink_for
-from anyrec.metadata import Manifest
 from anyrec.opening import given_roles, open_source
 from anyrec.roles import Role
 from anyrec.schema import Key, Options
-from anyrec.sources.base import Source
 from anyrec.storage.paths import Location
 from anyrec.storage.urls import local_path
 from anyrec.writing.copying import appendable_manifest, check_label, joined_info, link_target, stored_batches
@@ -26,7 +24,7 @@ from anyrec.writing.values import as_dict, class_names
 
 log = logging.getLogger("anyrec")
 
-OnError = Callable[[DataError], None]
+ErrorHandler = Callable[[DataError], None]
 
 
 class BaseWriter:
@@ -146,26 +144,22 @@ class BaseWriter:
         staging = self._staging
         staging.check_free(self._sink.names(self.path.name), overwrite=self._may_replace)
         task = [self._job, self._sink.dialect, old_versions]
-        self._journal = self._interrupted_journal(task) or self._new_journal(task)
+        self._journal = self._journal_for(task)
         self._open_files.callback(self._journal.close)
         self._draft = Draft(self._sink, staging.out / self.path.name, staging.work, self._journal, self._info)
         self._open_files.callback(self._draft.close)
         if self._draft.count:
             log.warning("resuming after %s samples", f"{self._draft.count:,}")
 
-    def _interrupted_journal(self, task: list[Any]) -> Journal | None:
-        """Return the journal that an earlier run of the same task left, if its draft can be resumed."""
-        if not self._job or not self._staging.journal.exists():
-            return None
-        journal = Journal(self._staging.journal)
-        if journal.state.get("task") == task and journal.is_intact():
-            return journal
-        if journal.state.get("count"):
-            log.warning("the sources or options changed since the interrupted run; starting over")
-        journal.close()
-        return None
-
-    def _new_journal(self, task: list[Any]) -> Journal:
+    def _journal_for(self, task: list[Any]) -> Journal:
+        """Return the journal that an earlier run of the same task left if its draft can be resumed, or a new one."""
+        if self._job and self._staging.journal.exists():
+            journal = Journal(self._staging.journal)
+            if journal.state.get("task") == task and journal.is_intact():
+                return journal
+            if journal.state.get("count"):
+                log.warning("the sources or options changed since the interrupted run; starting over")
+            journal.close()
         self._staging.reset()
         journal = Journal(self._staging.journal)
         journal.state["task"] = task
@@ -177,12 +171,14 @@ class BaseWriter:
         manifest = appendable_manifest(old, self.path, dialect)
         self._info = joined_info(old, self.path, self._info)
         self._sink = sink_for(self._name_with_suffix, manifest.dialect)
-        self._begin([file.version for file in old.info.origins[0].files])
-        for batch in stored_batches(old, self._active_draft().count, _index_keys(old, manifest)):
+        origin = old.info.origins[0]
+        self._begin([file.version for file in origin.files])
+        numbers = cast(WritableFormat[Any], formats()[origin.format]).index_keys(origin.data, manifest)
+        for batch in stored_batches(old, self._active_draft().count, numbers):
             self._write_batch(batch, _reraise)
         self._old_count = len(old)
 
-    def _write_batch(self, items: Sequence[KeyedSample | DataError], on_error: OnError) -> None:
+    def _write_batch(self, items: Sequence[KeyedSample | DataError], on_error: ErrorHandler) -> None:
         """Add the samples at once, or else one by one, which finds the bad ones."""
         valid = [item for item in items if isinstance(item, KeyedSample)]
         if len(valid) == len(items):
@@ -305,16 +301,10 @@ class Writer(BaseWriter):
 class BatchWriter(BaseWriter):
     """The writer of anyrec's own tools, which know a whole `DatasetInfo` and have their samples in batches."""
 
-    def write_batch(self, items: Sequence[KeyedSample | DataError], on_error: OnError) -> None:
+    def write_batch(self, items: Sequence[KeyedSample | DataError], on_error: ErrorHandler) -> None:
         """Write the samples, and call `on_error` in turn for each that is an error already or is refused."""
         with self._lock:
             self._write_batch(items, on_error)
-
-
-def _index_keys(old: Source, manifest: Manifest) -> Iterator[int | None]:
-    origin = old.info.origins[0]
-    file_format = cast(WritableFormat[Any], formats()[origin.format])
-    return file_format.index_keys(origin.data, manifest)
 
 
 def _reraise(error: DataError) -> NoReturn:

@@ -7,23 +7,23 @@ from typer import Argument, Context, Option, Typer
 
 import anyrec
 from anyrec.cli import output
-from anyrec.cli.options import Dialect, Json, Reading, Sources, with_groups
+from anyrec.cli.options import DialectFlag, Json, OpenFlags, SourceList, with_flags
 from anyrec.jobs.arguments import absolute
 from anyrec.storage.cache_folder import cache_folder, entries, remove_entries
 
-Folder = Annotated[Path | None, Option(help="The cache folder; by default $ANYREC_CACHE, or the user's own.")]
+FolderFlag = Annotated[Path | None, Option(help="The cache folder; by default $ANYREC_CACHE, or the user's own.")]
 
 app = Typer(help="Build, list and clear caches.")
 
 
 @app.command()
-@with_groups
+@with_flags(OpenFlags)
 def build(
-    sources: Sources, reading: Reading, dialect: Dialect = None, folder: Folder = None, json: Json = False
+    sources: SourceList, dialect: DialectFlag = None, folder: FolderFlag = None, json: Json = False, **options: Any
 ) -> None:
     """Decode a dataset once, as cache=True would at its first use."""
     root = cache_folder(folder)
-    count = len(anyrec.open(sources, dialect=dialect, cache=root, **reading.keywords()))
+    count = len(anyrec.open(sources, dialect=dialect, cache=root, **options))
     if json:
         output.as_json({"samples": count, "folder": str(root)})
     else:
@@ -31,8 +31,8 @@ def build(
 
 
 @app.command("list")
-@with_groups
-def list_entries(folder: Folder = None, json: Json = False) -> None:
+@with_flags()
+def list_entries(folder: FolderFlag = None, json: Json = False) -> None:
     """Show what the cache folder holds."""
     root = cache_folder(folder)
     found = list(entries(root))
@@ -46,10 +46,10 @@ def list_entries(folder: Folder = None, json: Json = False) -> None:
 
 
 @app.command()
-@with_groups
+@with_flags()
 def clear(
     sources: Annotated[list[str] | None, Argument(metavar="[SRC]", help="Only what was made from these.")] = None,
-    folder: Folder = None,
+    folder: FolderFlag = None,
     json: Json = False,
 ) -> None:
     """Remove entries. They are made again when they are needed."""

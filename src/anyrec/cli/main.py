@@ -13,7 +13,6 @@ from typer.core import TyperGroup
 import anyrec
 from anyrec.advice import spelled
 from anyrec.cli import cache, output, reading, writing
-from anyrec.cli.options import with_groups
 from anyrec.display.text import escaped
 from anyrec.errors import Error, UsageError, wrap_os_errors
 from anyrec.jobs.arguments import absolute
@@ -117,7 +116,7 @@ COMMANDS = (
     reading.audit,
 )
 for command in COMMANDS:
-    app.command()(with_groups(command))
+    app.command()(command)
 app.add_typer(cache.app, name="cache")
 
 

@@ -1,6 +1,5 @@
-"""Options that several commands share, declared once as groups that turn their text into keywords."""
+"""Options that several commands share, declared once as groups, and how their text becomes keywords."""
 
-import dataclasses
 import functools
 import inspect
 import json
@@ -12,21 +11,23 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-import anyrec
 from anyrec.errors import UsageError
 from anyrec.schema import SampleAxis
 from anyrec.storage.urls import local_path
 
 _PAIR = re.compile(r"(?![^=]*://)[^=]+=.+")  # the = in a URL's query makes no pair
 _ON_ERROR = "Stop at a bad sample, or leave it out and list it."
+_STORAGE = "An fsspec option for the sources, such as anon=true. VALUE may be JSON."
 _OVERWRITE = "Replace an existing destination."
 
-Sources = Annotated[list[str], Argument(metavar="SRC", help="A file, folder, glob or URL; several are joined.")]
+SourceList = Annotated[list[str], Argument(metavar="SRC", help="A file, folder, glob or URL; several are joined.")]
 OneSource = Annotated[str, Argument(metavar="SRC")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help=_OVERWRITE)]
-OnError = Annotated[Literal["raise", "skip"], Option(help=_ON_ERROR)]
-Dialect = Annotated[str | None, Option(help="Read in this dialect instead of detecting one.")]
+OnErrorFlag = Annotated[Literal["raise", "skip"], Option(help=_ON_ERROR)]
+DialectFlag = Annotated[str | None, Option(help="Read in this dialect instead of detecting one.")]
+Words = list[str] | None
+Command = Callable[..., None]
 
 
 def _in_panel(panel: str) -> Callable[..., Any]:
@@ -39,7 +40,7 @@ _images = _in_panel("Re-encoding")
 _shards = _in_panel("Shards")
 
 
-def listed(values: list[str] | None) -> tuple[str, ...]:
+def listed(values: Words) -> tuple[str, ...]:
     """Return the values of an option that is repeated, or lists them with commas."""
     parts = ",".join(values or ()).split(",")
     return tuple(part.strip() for part in parts if part.strip())
@@ -54,46 +55,31 @@ def pairs(values: Sequence[str], flag: str, form: str) -> dict[str, str]:
 
 
 @dataclass
-class Reading:
+class FileFlags:
+    """The options of `anyrec.open` that `pack` has too."""
+
+    fields: Annotated[Words, _reading(help="Only these fields, with commas between.")] = None
+    masks: Annotated[Words, _reading(help="Image fields that hold class ids; in a list, columns of paths.")] = None
+    roles: Annotated[Words, _reading(help="What fields are, such as gt=mask,rects=xywh,joints=points.")] = None
+    pattern: Annotated[str | None, _reading(help="How keys name samples and fields, such as {field}/{index}.")] = None
+    split: Annotated[Words, _reading(help="The split to read. To write some: train=0.9,val=0.1.")] = None
+    table: Annotated[Words, _reading(help="A list whose rows are the samples; several join.")] = None
+
+
+@dataclass
+class OpenFlags(FileFlags):
     """The options of `anyrec.open`."""
 
-    fields: Annotated[list[str] | None, _reading(help="Only these fields, with commas between.")] = None
     mode: Annotated[Literal["RGB", "L", "stored", "encoded"] | None, _reading(help="How images are read.")] = None
-    masks: Annotated[list[str] | None, _reading(help="Image fields that hold class ids.")] = None
-    roles: Annotated[list[str] | None, _reading(help="What fields are, such as gt=mask,rects=xywh,joints=points.")] = (
-        None
-    )
     exif: Annotated[bool | None, _reading(help="Apply EXIF orientation.")] = None
-    sample_axis: Annotated[list[str] | None, _reading(help="AXIS, or FIELD=AXIS for each field, or file.")] = None
-    pattern: Annotated[str | None, _reading(help="How keys name samples and fields, such as {field}/{index}.")] = None
-    split: Annotated[list[str] | None, _reading(help="The split to read. To write some: train=0.9,val=0.1.")] = None
-    table: Annotated[list[str] | None, _reading(help="A list whose rows are the samples; several join.")] = None
-    allow: Annotated[list[str] | None, _reading(help="Further pickle globals, by dotted name.")] = None
+    sample_axis: Annotated[Words, _reading(help="AXIS, or FIELD=AXIS for each field, or file.")] = None
+    allow: Annotated[Words, _reading(help="Further pickle globals, by dotted name.")] = None
     index: Annotated[str | None, _reading(help="A RecordIO index to use, which may name only some records.")] = None
-    storage_option: Annotated[
-        list[str] | None,
-        _reading(metavar="NAME=VALUE", help="An fsspec option for the sources, such as anon=true. VALUE may be JSON."),
-    ] = dataclasses.field(default=None, repr=False)
-
-    def keywords(self) -> dict[str, Any]:
-        """Return the options as the functions take them."""
-        keywords = dataclasses.asdict(self) | {name: listed(getattr(self, name)) for name in ("masks", "allow")}
-        storage_options = dict(map(_storage_option, keywords.pop("storage_option") or ()))
-        return keywords | {
-            "fields": listed(self.fields) or None,
-            "roles": pairs(listed(self.roles), "--roles", "FIELD=ROLE"),
-            "sample_axis": _sample_axis(listed(self.sample_axis)),
-            "split": split_of(listed(self.split)),
-            "index": self.index or None,
-            "storage_options": storage_options or None,
-        }
-
-    def open(self, sources: list[str], dialect: str | None) -> anyrec.Dataset:
-        """Open the sources with these options."""
-        return anyrec.open(sources, dialect=dialect, **self.keywords())
+    storage_options: Annotated[Words, _reading("--storage-option", metavar="NAME=VALUE", help=_STORAGE)] = None
 
 
-def _sample_axis(words: Sequence[str]) -> SampleAxis | None:
+def _sample_axis(values: Words) -> SampleAxis | None:
+    words = listed(values)
     if not words:
         return None
     if list(words) == ["file"]:
@@ -123,20 +109,16 @@ def _storage_option(word: str) -> tuple[str, Any]:
 
 
 @dataclass
-class Sharding:
+class ShardFlags:
     """The options that divide a job."""
 
     shards: Annotated[int | None, _shards(help="Split the work into this many shards.")] = None
     shard: Annotated[str | None, _shards(metavar="I/N", help="Do only shard I of N, counted from 0.")] = None
     scheduler: Annotated[str | None, _shards(metavar="ADDRESS", help="Run the shards on this Dask cluster.")] = None
 
-    def keywords(self) -> dict[str, Any]:
-        """Return the options as the functions take them."""
-        return dataclasses.asdict(self)
-
 
 @dataclass
-class Writing:
+class WriteFlags(ShardFlags):
     """The options of `pack` and `convert`."""
 
     dialect: Annotated[str | None, _writing(help="insightface, scene_text, folder, basicsr or caffe.")] = None
@@ -152,17 +134,12 @@ class Writing:
     quality: Annotated[int | None, _images(help="From 1 to 100, for JPEG and WebP; 95 by default.")] = None
     encoding: Annotated[str | None, _images(help="jpg, png or webp.")] = None
     color: Annotated[Literal["RGB", "L"] | None, _images(help="Store three channels, or one.")] = None
-    independent: Annotated[
-        list[str] | None, _images(help="Fields that do not line up with the image, so may be left behind.")
-    ] = None
-
-    def keywords(self) -> dict[str, Any]:
-        """Return the options as the functions take them."""
-        return dataclasses.asdict(self) | {"independent": listed(self.independent)}
+    independent: Annotated[Words, _images(help="Fields that do not line up with the image, so may stay behind.")] = None
 
 
-def split_of(words: Sequence[str]) -> str | dict[str, float] | None:
+def _split(values: Words) -> str | dict[str, float] | None:
     """Return the split to read, or the shares to write."""
+    words = listed(values)
     if len(words) == 1 and "=" not in words[0]:
         return words[0]
     found = pairs(words, "--split", "one NAME, or NAME=SHARE,...")
@@ -172,27 +149,34 @@ def split_of(words: Sequence[str]) -> str | dict[str, float] | None:
         raise UsageError(f"--split takes plain names with shares that add up to 1, not {found}") from None
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each dataclass parameter as the options that are its fields. A `Path` has to be local."""
-    parameters = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {
-        parameter.name: parameter.annotation
-        for parameter in parameters
-        if dataclasses.is_dataclass(parameter.annotation)
-    }
-    flat = [parameter for parameter in parameters if parameter.name not in groups]
-    for group in groups.values():
-        flat += inspect.signature(group).parameters.values()
-    flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]
+# How the text of an option becomes the value of its keyword.
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("masks", "allow", "independent", "exts", "text"), listed),
+    **dict.fromkeys(("index", "classes_from"), lambda text: text or None),
+    "fields": lambda values: listed(values) or None,
+    "roles": lambda values: pairs(listed(values), "--roles", "FIELD=ROLE"),
+    "with_": lambda values: pairs(values or (), "--with", "FIELD=DIR"),
+    "sample_axis": _sample_axis,
+    "split": _split,
+    "storage_options": lambda values: dict(map(_storage_option, values or ())) or None,
+}
 
-    @functools.wraps(command)
-    def run(**values: Any) -> None:
-        values |= {name: local_path(value) for name, value in values.items() if isinstance(value, Path)}
-        for name, group in groups.items():
-            members = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
-            values[name] = group(**members)
-        command(**values)
 
-    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
-    return run
+def with_flags(*groups: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Show Typer the groups' fields in place of a command's `**options`. A `Path` has to be local."""
+
+    def decorate(command: Command) -> Command:
+        declared = [own for part in (command, *groups) for own in inspect.signature(part).parameters.values()]
+        flat = [own.replace(kind=own.KEYWORD_ONLY) for own in declared if own.kind is not own.VAR_KEYWORD]
+
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            values |= {name: local_path(value) for name, value in values.items() if isinstance(value, Path)}
+            values |= {name: parse(values[name]) for name, parse in _PARSERS.items() if name in values}
+            command(**values)
+
+        run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+        return run
+
+    return decorate

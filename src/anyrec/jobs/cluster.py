@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from anyrec.errors import Error, NotFoundError, StorageError, UsageError
 
-Shard = TypeVar("Shard")
+Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 TRIES = 3
@@ -22,7 +22,7 @@ _FAILURES = (OSError, ValueError, RuntimeError, concurrent.futures.CancelledErro
 log = logging.getLogger("anyrec")
 
 
-def run(task: Callable[[Shard], Result], shards: Sequence[Shard], scheduler: str | None) -> list[Result]:
+def run(task: Callable[[Task], Result], shards: Sequence[Task], scheduler: str | None) -> list[Result]:
     """Return each shard's result. Without a scheduler the shards take turns, and each uses all cores."""
     if scheduler is None:
         return [_with_retries(task, shard) for shard in shards]
@@ -49,7 +49,7 @@ def _run_to_end(coroutine: Coroutine[Any, Any, Result]) -> Result:
 
 
 async def _run_on_cluster(
-    distributed: Any, task: Callable[[Shard], Result], shards: Sequence[Shard], scheduler: str
+    distributed: Any, task: Callable[[Task], Result], shards: Sequence[Task], scheduler: str
 ) -> list[Result]:
     """Dask's blocking calls wait for ever on a silent scheduler, so each wait here has a limit of its own."""
     client = distributed.Client(scheduler, asynchronous=True, set_as_default=False, timeout=TIMEOUT_SECONDS)
@@ -106,7 +106,7 @@ def _described(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def _with_retries(task: Callable[[Shard], Result], shard: Shard) -> Result:
+def _with_retries(task: Callable[[Task], Result], shard: Task) -> Result:
     for _ in range(TRIES - 1):
         try:
             return task(shard)

@@ -201,11 +201,12 @@ def open_spec(source: Sources, options: Options, dialect: str | None, dialect_ke
         locations = tuple(absolute(part, "source") for part in _listed(source))
         options = replace(options, storage_options=pinned(locations, options.storage_options))
         return OpenSpec(locations, options, dialect)
-    if dialect is not None:
-        raise _only_for_files(dialect_keyword)
-    for keyword in _OPTIONS_OF_FILES:
-        if getattr(options, keyword) not in (None, ()):
-            raise _only_for_files(keyword)
+    given = {dialect_keyword: dialect} | {keyword: getattr(options, keyword) for keyword in _OPTIONS_OF_FILES}
+    for keyword, value in given.items():
+        if value not in (None, ()):
+            raise UsageError(
+                f"{keyword}= applies when a file is opened, but the source is a Dataset; pass it to anyrec.open"
+            )
     return _view_spec(dataset.source, options)
 
 
@@ -222,19 +223,10 @@ def as_dataset(source: Sources) -> Dataset | None:
     return concat(datasets)
 
 
-def without_file_options(options: Options) -> Options:
-    """Return those options that apply to a Dataset too."""
-    return Options(fields=options.fields, roles=options.roles)
-
-
 def _listed(source: Sources) -> list[Any]:
     if isinstance(source, Sequence) and not isinstance(source, str | bytes):
         return list(source)
     return [source]
-
-
-def _only_for_files(keyword: str) -> UsageError:
-    return UsageError(f"{keyword}= applies when a file is opened, but the source is a Dataset; pass it to anyrec.open")
 
 
 def _view_spec(source: Source, options: Options) -> OpenSpec:

@@ -22,7 +22,7 @@ MAX_QUALITY = 100
 
 
 @dataclass(frozen=True)
-class Content:
+class Treatment:
     """The options that decide what is written. A run resumes only under the same ones."""
 
     dialect: str | None
@@ -49,7 +49,7 @@ class OutputPlan:
     """Where a job's output goes, and how it gets there. Names are relative to the destination's folder."""
 
     destination: str
-    content: Content
+    content: Treatment
     sharding: arguments.Sharding
     overwrite: bool
     append: bool
@@ -132,7 +132,7 @@ def output_plan(dest: Location, options: arguments.WriteOptions) -> OutputPlan:
         color=options.get("color"),
         independent=arguments.names("independent", options.get("independent")),
     )
-    content = Content(
+    content = Treatment(
         dialect=options.get("dialect"),
         recoding=recoding,
         shuffle=bool(options.get("shuffle")),

@@ -8,7 +8,7 @@ from anyrec.advice import advises
 from anyrec.errors import UsageError, wrap_os_errors
 from anyrec.jobs import arguments
 from anyrec.jobs.arguments import OpenOptions
-from anyrec.jobs.inputs import Sources, as_dataset, open_spec, without_file_options
+from anyrec.jobs.inputs import Sources, as_dataset, open_spec
 from anyrec.opening import open_options
 from anyrec.schema import Options
 from anyrec.sources.base import Source
@@ -83,7 +83,7 @@ def audit(
 def _options_for(source: Sources, options: Options, *, beside: Sources) -> Options:
     """Where only one of the two is a Dataset, the options for opening files are meant for the other."""
     if as_dataset(source) is not None and as_dataset(beside) is None:
-        return replace(without_file_options(options), index=options.index, split=options.split, table=options.table)
+        return Options(**{name: getattr(options, name) for name in ("fields", "roles", "index", "split", "table")})
     return options
 
 

@@ -4,7 +4,6 @@ import csv
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
@@ -14,7 +13,7 @@ import xxhash
 
 from anyrec.advice import advises
 from anyrec.codecs import field_values
-from anyrec.codecs.image_files import file_type, orientation
+from anyrec.codecs.image_files import file_type
 from anyrec.errors import DataError, ExistsError, UsageError, wrap_os_errors
 from anyrec.formats.listing.extracted import (
     PICTURES_ONLY,
@@ -40,6 +39,7 @@ from anyrec.sources.base import Source, each_or_error, windows
 from anyrec.storage.paths import Location
 from anyrec.threads import Pool
 from anyrec.writing.copying import stored_window, with_gaps_as_objects
+from anyrec.writing.fields import is_turned, stored_kind
 from anyrec.writing.sink import main_first
 from anyrec.writing.staging import Staging
 
@@ -61,7 +61,7 @@ class Extraction:
         self._source = source
         self._root = root
         self._skip_errors = skip_errors
-        kinds = {name: _stored_kind(field.kind) for name, field in source.schema.items()}
+        kinds = {name: stored_kind(field.kind) for name, field in source.schema.items()}
         self._columns = [name for name, kind in kinds.items() if kind in ("number", "text")]
         self._files = [name for name in main_first(kinds) if name not in self._columns]
         self._schema = _schema_of(source, self._files, self._columns)
@@ -128,7 +128,7 @@ class Extraction:
         for name, value in sample.items():
             if name in self._dtypes and kind_of(value) == "number":
                 self._dtypes[name].add(np.asarray(value).dtype)
-            elif isinstance(value, Picture) and not value.style.exif and _has_orientation(value):
+            elif isinstance(value, Picture) and not value.style.exif and is_turned(value.data):
                 self._entries[name].exif = False
                 self.needs_table = True
 
@@ -161,12 +161,6 @@ class Extraction:
         if is_image_name and field == self._files[0]:
             return name
         return f"{stem}.{file_type(data) or 'bin'}"
-
-
-def _stored_kind(kind: Kind) -> Kind:
-    if kind == "picture":
-        return "bytes"
-    return kind
 
 
 def _create(path: Path, data: bytes) -> bool:
@@ -211,12 +205,6 @@ def _schema_of(source: Source, files: list[str], others: list[str]) -> Schema:
     if not source.info.keyed:
         schema.keys = None
     return schema
-
-
-def _has_orientation(image: Picture) -> bool:
-    with suppress(DataError):
-        return isinstance(image.data, bytes) and orientation(image.data) != 1
-    return False
 
 
 def _as_path(path: str) -> str:
@@ -293,23 +281,16 @@ def extract(
     reading = open_options(split=split, **options)
     opened = open_spec(source, reading, dialect).stored_source()
     with wrap_os_errors(folder):
-        _check_folder(folder, overwrite)
-        return _extract(opened, folder, skip_errors)
+        if not folder.exists():
+            return _extract(opened, folder, folder, skip_errors)
+        if not folder.is_dir() or (not overwrite and any(folder.iterdir())):
+            raise ExistsError(
+                f"{folder} exists; name a new folder, or pass overwrite=True (--overwrite) to write into this one"
+            )
+        return _extract(opened, folder, folder / "extracted", skip_errors)  # staged on the folder's own disk
 
 
-def _check_folder(folder: Path, overwrite: bool) -> None:
-    if not folder.exists():
-        return
-    if not folder.is_dir() or (not overwrite and any(folder.iterdir())):
-        raise ExistsError(
-            f"{folder} exists; name a new folder, or pass overwrite=True (--overwrite) to write into this one"
-        )
-
-
-def _extract(source: Source, folder: Path, skip_errors: bool) -> ExtractReport:
-    staged_beside = folder
-    if folder.exists():
-        staged_beside = folder / "extracted"  # on the folder's own disk
+def _extract(source: Source, folder: Path, staged_beside: Path, skip_errors: bool) -> ExtractReport:
     staging = Staging(staged_beside, naming())
     staging.acquire()
     try:

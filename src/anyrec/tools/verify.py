@@ -1,9 +1,9 @@
 """Finds damage in a dataset's structure and samples."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -50,13 +50,6 @@ class VerifyReport:
     exclude: list[dict[str, Any]]
 
 
-class _ShardResult(NamedTuple):
-    checked: int
-    findings: list[Finding]
-    total: int | None = None
-    fingerprint: str | None = None
-
-
 @advises
 def verify(
     source: Sources,
@@ -100,33 +93,16 @@ def verify(
     results = cluster.run(partial(_verify_shard, spec, total), own, sharding.scheduler)
 
     by_problem = {finding["problem"]: finding for result in results for finding in result.findings}
-    findings = list(by_problem.values())
-    return VerifyReport(
-        ok=not findings,
-        checked=sum(result.checked for result in results),
-        count=results[0].total,
-        fingerprint=results[0].fingerprint,
-        findings=findings,
-        exclude=_bad_samples(results),
-    )
+    checked = sum(result.checked for result in results)
+    # A view may hold a sample twice, so that one problem stands for several positions.
+    exclude = [sample for result in results for sample in result.exclude]
+    return replace(results[0], ok=not by_problem, checked=checked, findings=list(by_problem.values()), exclude=exclude)
 
 
-def _bad_samples(results: Sequence[_ShardResult]) -> list[dict[str, Any]]:
-    """A view may hold a sample twice, so that one problem stands for several positions."""
-    return [
-        {"position": finding["position"], "key": finding["key"]}
-        for result in results
-        for finding in result.findings
-        if "position" in finding
-    ]
-
-
-def _verify_shard(spec: OpenSpec, shards: int, shard: int) -> _ShardResult:
+def _verify_shard(spec: OpenSpec, shards: int, shard: int) -> VerifyReport:
     files = [file for location in spec.locations for file in spec.files_at(location)]
     own_files = files[shard::shards]
-    findings = []
-    for file in own_files:
-        findings += _as_findings(_structure_problems(file, spec.options_of(file)))
+    problems = [problem for file in own_files for problem in _structure_problems(file, spec.options_of(file))]
     try:
         source = spec.source()
     except UsageError:
@@ -134,20 +110,25 @@ def _verify_shard(spec: OpenSpec, shards: int, shard: int) -> _ShardResult:
         containers = _array_containers(own_files)
         if spec.has_options or len(containers) < len(own_files):
             raise
-        return _ShardResult(0, findings + _as_findings(_variable_problems(containers, None)))
+        return _report_of([*problems, *_variable_problems(containers, None)])
     except DataError as error:
-        return _ShardResult(0, [*findings, {"problem": str(error)}])
+        return _report_of([*problems, str(error)])
 
+    if source.info.left_out and shard == 0:
+        problems += _variable_problems(_array_containers(files), set(source.info.left_out))
+    report = _report_of(problems)
     positions = np.arange(len(source) * shard // shards, len(source) * (shard + 1) // shards)
     for position, problem in bad_samples(source, positions):
-        findings.append({"position": position, "key": printable(source.key(position)), "problem": str(problem)})
-    if source.info.left_out and shard == 0:
-        findings += _as_findings(_variable_problems(_array_containers(files), set(source.info.left_out)))
-    return _ShardResult(len(positions), findings, len(source), files_fingerprint(source))
+        sample = {"position": position, "key": printable(source.key(position))}
+        report.exclude.append(sample)
+        report.findings.append(sample | {"problem": str(problem)})
+    return replace(report, checked=len(positions), count=len(source), fingerprint=files_fingerprint(source))
 
 
-def _as_findings(problems: Iterable[str]) -> list[Finding]:
-    return [{"problem": problem} for problem in problems]
+def _report_of(problems: Iterable[str]) -> VerifyReport:
+    """Return one shard's report of problems that concern no sample. `ok` is settled for all shards together."""
+    findings = [{"problem": problem} for problem in problems]
+    return VerifyReport(ok=False, checked=0, count=None, fingerprint=None, findings=findings, exclude=[])
 
 
 def _structure_problems(file: File, options: Options) -> Iterator[str]:

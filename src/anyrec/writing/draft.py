@@ -17,7 +17,7 @@ from anyrec.metadata import Block, KeyType, Manifest, dump_block
 from anyrec.roles import Role
 from anyrec.schema import Key, Kind
 from anyrec.sources.base import window_size
-from anyrec.writing.fields import EncodedColumn, FieldStats, UnevenError
+from anyrec.writing.fields import EncodedColumn, FieldStats, UnevenError, stored_kind
 from anyrec.writing.journal import Journal
 from anyrec.writing.sink import EncodedBatch, Places, Sink
 from anyrec.writing.values import not_a_sample, plain, storable
@@ -40,13 +40,6 @@ class DuplicateKeyError(DataError):
     def of(cls, key: Key | None) -> Self:
         """Return the error for this key."""
         return cls(f"the key {key!r} is taken by an earlier sample; keys must differ")
-
-
-def key_type_of(key: Any) -> KeyType:
-    """Return the type that all keys of a dataset have if this one is its first."""
-    if isinstance(_plain_key(key), int):
-        return "int"
-    return "text"
 
 
 def fitted_key(key: Any, key_type: KeyType) -> Key:
@@ -248,7 +241,7 @@ class Draft:
         stats = []
         for name in map(plain, sample):
             if name in self._info.kinds:
-                stats.append(FieldStats.of(name, self._info.kinds[name]))
+                stats.append(FieldStats(name, stored_kind(self._info.kinds[name])))
             else:
                 stats.append(FieldStats.starting_with(name, sample[name], self._info.roles.get(name)))
         return stats
@@ -256,7 +249,9 @@ class Draft:
     def _first_key_type(self, key: Key | None) -> KeyType:
         if key is None:
             return self._sink.default_key_type
-        return key_type_of(key)
+        if isinstance(_plain_key(key), int):
+            return "int"
+        return "text"
 
     def _batch(
         self, items: Sequence[KeyedSample], key_type: KeyType, columns: Mapping[str, EncodedColumn]

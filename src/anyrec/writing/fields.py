@@ -62,22 +62,15 @@ class FieldStats:
     has_declared_pictures: bool = False  # some came as Pictures, and not as bytes that look like one
 
     @classmethod
-    def of(cls, name: str, kind: Kind) -> "FieldStats":
-        """Return empty stats for a field of this kind."""
-        if kind == "picture":
-            return cls(name, "bytes")
-        return cls(name, kind)
-
-    @classmethod
     def starting_with(cls, name: str, value: Any, role: Role | None) -> "FieldStats":
         """Return empty stats for a field whose first value decides its kind."""
         if is_pillow(value):
             # One bit may mean black and white, or truth values. Only the field's name can tell.
             if value.mode == "1" and not _is_named_as_image(name, role):
-                return cls.of(name, "array")
-            return cls.of(name, "picture")
+                return cls(name, "array")
+            return cls(name, "bytes")
         try:
-            return cls.of(name, _kind_of(storable(value)))
+            return cls(name, _kind_of(storable(value)))
         except Exception as error:
             raise _refusal(name, error) from error
 
@@ -96,8 +89,8 @@ class FieldStats:
         column = stats._take(values)
         stats.count += len(values)
         stats.size += sum(map(len, column.data))
-        if stats.has_declared_pictures and stats.pictures < stats.count:
-            stats._check_may_hold_other_bytes(role)
+        if stats.has_declared_pictures and stats.pictures < stats.count and not _is_named_as_image(self.name, role):
+            raise self._uneven("mixes images with other bytes; give each a field of its own")  # all would read as bytes
         return stats, column
 
     def _uneven(self, fault: str) -> UnevenError:
@@ -111,11 +104,6 @@ class FieldStats:
             return [storable(value, self.kind, is_mask=is_mask) for value in values]
         except Exception as error:
             raise _refusal(self.name, error) from error
-
-    def _check_may_hold_other_bytes(self, role: Role | None) -> None:
-        """Refuse images among other bytes, where they would be read as bytes too."""
-        if not _is_named_as_image(self.name, role):
-            raise self._uneven("mixes images with other bytes; give each a field of its own")
 
     def _take(self, values: Sequence[Any]) -> EncodedColumn:
         if self.kind == "number":
@@ -172,7 +160,7 @@ class FieldStats:
             jpeg = jpeg_header(file)
             modes.add("RGB" if jpeg and jpeg.components == 3 else _mode_of(file))
             may_be_turned = jpeg is None or jpeg.may_have_exif
-            if may_be_turned and self.exif != style.exif and _is_turned(file):
+            if may_be_turned and self.exif != style.exif and is_turned(file):
                 if self.exif is None:
                     self.exif = style.exif
                 elif is_declared:
@@ -246,6 +234,13 @@ def _is_named_as_image(name: str, role: Role | None) -> bool:
     return name == "image" or role == "image" or _role_of_images(name, role) == "mask"
 
 
+def stored_kind(kind: Kind) -> Kind:
+    """Return the kind as which a field of this kind is written."""
+    if kind == "picture":
+        return "bytes"
+    return kind
+
+
 def _kind_of(value: Any) -> Kind:
     """Return the kind of the stats that take the value."""
     if type(value) is Picture:
@@ -276,9 +271,10 @@ def _mode_of(file: bytes) -> str | None:
     return mode
 
 
-def _is_turned(data: bytes) -> bool:
+def is_turned(data: object) -> bool:
+    """Tell whether this is an image file whose EXIF data turns it."""
     try:
-        return orientation(data) != 1
+        return isinstance(data, bytes) and orientation(data) != 1
     except DataError:
         return False
 

@@ -16,7 +16,7 @@ from anyrec.schema import Kind
 from anyrec.writing.fields import EncodedColumn
 from anyrec.writing.journal import AppendFile, Journal
 
-Part = TypeVar("Part")
+Piece = TypeVar("Piece")
 Places = tuple[Sequence[int], Sequence[int]]  # offsets and sizes
 Store = Callable[[], Mapping[str, Places]]  # writes a batch, and returns where its inline fields lie, if that is known
 
@@ -124,7 +124,7 @@ def places_from(start: int, sizes: Sequence[int]) -> Places:
     return list(accumulate(sizes[:-1], initial=start)), sizes
 
 
-def by_sample(*fields: Iterable[Part]) -> Iterable[Part]:
+def by_sample(*fields: Iterable[Piece]) -> Iterable[Piece]:
     """Put each sample's parts side by side, so that a cut file loses few samples in part."""
     return chain.from_iterable(zip(*fields, strict=True))
 

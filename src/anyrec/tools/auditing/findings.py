@@ -16,7 +16,7 @@ from anyrec.jobs.exclusions import files_fingerprint
 from anyrec.keys import printable
 from anyrec.schema import Array, evenly_spaced
 from anyrec.sources.base import Source
-from anyrec.tools.auditing.pairs import Pairs, find_pairs
+from anyrec.tools.auditing.pairs import Distances, find_pairs
 from anyrec.tools.auditing.scan import DatasetScan, Statistics
 
 MAX_PAIRS = 100  # in one section of the page
@@ -98,7 +98,7 @@ def _describe_undecodable(scan: DatasetScan) -> list[dict[str, Any]]:
     ]
 
 
-def _describe_pairs(pairs: Pairs, scan_a: DatasetScan, scan_b: DatasetScan) -> list[dict[str, Any]]:
+def _describe_pairs(pairs: Distances, scan_a: DatasetScan, scan_b: DatasetScan) -> list[dict[str, Any]]:
     # Class names can be compared with names only, and numbers with numbers.
     comparable = bool(scan_a.label_field.classes) == bool(scan_b.label_field.classes)
     found = []

@@ -8,23 +8,18 @@ from anyrec.keys import Lookup
 from anyrec.schema import Array
 from anyrec.tools.auditing.scan import DatasetScan, near_pairs
 
-Pairs = dict[tuple[int, int], float | None]  # two positions, and their distance or None for the very same content
+Distances = dict[tuple[int, int], float | None]  # two positions, and their distance or None for the very same content
 
 NOT_FOUND = -1
 
 
-class Found(NamedTuple):
-    """The pairs of an audit, and the samples that a clean copy keeps."""
+def find_pairs(scan: DatasetScan, other: DatasetScan | None) -> tuple[Distances, Distances, Array]:
+    """Return the duplicates (the lower position first), the leaks (ours first), and the positions that stay.
 
-    duplicates: Pairs  # each with its lower position first
-    leaks: Pairs  # a position in the dataset, and one in the other
-    kept: Array
-
-
-def find_pairs(scan: DatasetScan, other: DatasetScan | None) -> Found:
-    """Search until nothing more is dropped, as the few neighbours of one search may all lie in a smaller group."""
-    duplicates: Pairs = {}
-    leaks: Pairs = {}
+    It searches until nothing more is dropped, as the few neighbours of one search may all lie in a smaller group.
+    """
+    duplicates: Distances = {}
+    leaks: Distances = {}
     kept = _valid_positions(scan)
     while True:
         new_duplicates = _duplicates(_Samples(scan, kept))
@@ -33,7 +28,7 @@ def find_pairs(scan: DatasetScan, other: DatasetScan | None) -> Found:
         leaks |= new_leaks
         dropped = _dropped(new_duplicates, new_leaks, scan.rests)
         if not dropped:
-            return Found(duplicates, leaks, kept)
+            return duplicates, leaks, kept
         kept = np.setdiff1d(kept, list(dropped))
 
 
@@ -53,7 +48,7 @@ class _Samples(NamedTuple):
         return np.asarray(positions[self.first_with(self.scan.hashes[positions]) == positions])
 
 
-def _duplicates(samples: _Samples) -> Pairs:
+def _duplicates(samples: _Samples) -> Distances:
     scan, positions = samples
     originals = samples.first_with(scan.hashes[positions])
     _, firsts, kinds = np.unique(scan.hashes[positions] ^ scan.rests[positions], return_index=True, return_inverse=True)
@@ -68,13 +63,13 @@ def _duplicates(samples: _Samples) -> Pairs:
     return pairs
 
 
-def _leaks(own: _Samples, other: _Samples) -> Pairs:
+def _leaks(own: _Samples, other: _Samples) -> Distances:
     """Each sample that the other side has is in a pair."""
     found_back = {(ours, theirs): distance for (theirs, ours), distance in _matches(other, own).items()}
     return found_back | _matches(own, other)
 
 
-def _dropped(duplicates: Pairs, leaks: Pairs, rests: Array) -> set[int]:
+def _dropped(duplicates: Distances, leaks: Distances, rests: Array) -> set[int]:
     """Drop a near duplicate only for one that stays, or a chain of them, such as a video, would leave one picture."""
     dropped = {own for own, _ in leaks}
     for (first, second), distance in sorted(duplicates.items()):
@@ -83,7 +78,7 @@ def _dropped(duplicates: Pairs, leaks: Pairs, rests: Array) -> set[int]:
     return dropped
 
 
-def _matches(asked: _Samples, known: _Samples) -> Pairs:
+def _matches(asked: _Samples, known: _Samples) -> Distances:
     """Pair each asked sample with its first exact copy among the known, or else with those near it."""
     scan, positions = asked
     copies = known.first_with(scan.hashes[positions])
@@ -95,7 +90,7 @@ def _matches(asked: _Samples, known: _Samples) -> Pairs:
     return pairs
 
 
-def _exact_pairs(firsts: Array, seconds: Array) -> Pairs:
+def _exact_pairs(firsts: Array, seconds: Array) -> Distances:
     return dict.fromkeys(zip(firsts.tolist(), seconds.tolist(), strict=True))
 
 
