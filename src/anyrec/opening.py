@@ -18,7 +18,6 @@ from anyrec.formats import shards
 from anyrec.formats.base import Format, WritableFormat
 from anyrec.formats.dialect import Container, Dialect, detect, named
 from anyrec.formats.finding import DataFiles, in_split, with_numbered_partitions, with_paths
-from anyrec.formats.narrowing import narrowed
 from anyrec.formats.objects import hub_objects
 from anyrec.formats.record_sources import Raw
 from anyrec.formats.registry import (
@@ -270,7 +269,7 @@ def _open(
     if options.sample_axis == "file" and all(formats()[part.origin.format].has_axes for part in parts):
         whole = with_paths(whole, options)
     recipe = _Recipe(files, options, dialect, cache, build_id)
-    return _Opened(narrowed(whole, options), recipe, [name for own in found for name in own.beside])
+    return _Opened(shards.narrowed(whole, options), recipe, [name for own in found for name in own.beside])
 
 
 class _Opened(Reopenable):

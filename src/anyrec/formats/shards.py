@@ -1,4 +1,4 @@
-"""Makes numbered shards behave as the one dataset that they are."""
+"""Makes the files that are opened together behave as one dataset: complete, alike, and narrowed as a whole."""
 
 import json
 import posixpath
@@ -10,15 +10,22 @@ from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
+import numpy as np
+
 from anyrec.errors import DataError, DeniedError, NotFoundError, wrap_parse_errors
-from anyrec.formats.registry import one_file
+from anyrec.formats.registry import one_file, table_file
 from anyrec.layouts.files import shape_of
+from anyrec.layouts.names import ALL_SPLITS
 from anyrec.layouts.patterns import Pattern
-from anyrec.layouts.splits import class_order
+from anyrec.layouts.splits import class_order, meant_splits, no_such_split
 from anyrec.metadata import SIDECAR_SUFFIX, Manifest
+from anyrec.schema import Options
+from anyrec.sources.base import Source
 from anyrec.sources.options import WithOptions
+from anyrec.sources.views import Selected
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import StorageOptions
+from anyrec.threads import Pool
 
 EMPTY_TAR_BYTES = range(1024, 10241, 512)  # two blocks of zeros, padded to a record at most
 
@@ -189,3 +196,23 @@ def agree_on_modes(parts: Sequence[WithOptions]) -> None:
         if len(found) > 1:
             for part in shards[run, name]:
                 part.default_to_rgb(name)
+
+
+def narrowed(source: Source, options: Options) -> Source:
+    """Return the samples that the options choose among those of all files."""
+    if options.table and not source.info.hints.follows_table:
+        from anyrec.formats.trees.tables import by_keys
+
+        source = by_keys(source, [table_file(name, source.info.files[0], options) for name in options.table], options)
+    if options.split in (None, ALL_SPLITS) or source.info.split:
+        return source
+    return _by_column(source, str(options.split))
+
+
+def _by_column(source: Source, split: str) -> Source:
+    if "split" not in source.schema:
+        raise no_such_split(source.info.name, split)
+    with Pool() as pool:
+        cells = list(map(str, source.column("split", pool)))
+    meant = set(meant_splits(set(cells), split, source.info.name))
+    return Selected(source, np.flatnonzero([cell in meant for cell in cells]))

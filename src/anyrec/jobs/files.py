@@ -20,7 +20,6 @@ from anyrec.formats.listing import extracted
 from anyrec.formats.listing.lists import ListRow, PackSpec
 from anyrec.formats.listing.rows import RowSource, read_each, read_file, version_of
 from anyrec.formats.members import Members
-from anyrec.formats.narrowing import narrowed
 from anyrec.formats.record_sources import Part
 from anyrec.formats.registry import (
     container_of,
@@ -31,6 +30,7 @@ from anyrec.formats.registry import (
     read_metadata,
     uncompressed,
 )
+from anyrec.formats.shards import narrowed
 from anyrec.formats.trees.source import TreeSource
 from anyrec.imaging.jpeg import decode_error
 from anyrec.jobs.arguments import named
