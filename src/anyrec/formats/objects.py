@@ -8,15 +8,14 @@ import numpy as np
 
 from anyrec.codecs.images import describe, pixels_of
 from anyrec.errors import DataError, UsageError, with_location
+from anyrec.layouts.names import HUB_CLASSES
 from anyrec.roles import Boxes
 from anyrec.schema import Array, Columns, DecodeOptions, Field, Options, Picture
 from anyrec.sources.base import Fields, Source, View
 from anyrec.threads import Pool
 
 # Takes a position, the inner fields that were read, and the names of the wanted ones.
-Reader = Callable[[int, Mapping[str, Any], Collection[str]], Mapping[str, Any]]
-
-HUB_CLASSES = ("category", "category_id", "label")
+ObjectReader = Callable[[int, Mapping[str, Any], Collection[str]], Mapping[str, Any]]
 
 
 class Annotated(View):
@@ -30,7 +29,7 @@ class Annotated(View):
         self,
         inner: Source,
         options: Options,
-        read: Reader,
+        read: ObjectReader,
         needs: Sequence[str],
         renamed: Mapping[str, str],
         classes: Sequence[str],
@@ -106,25 +105,27 @@ def hub_objects(open_source: Callable[[Options], Source], options: Options) -> t
         return source, options
     if given.relative is not False:
         raise UsageError("the boxes in 'objects' are read only in pixels; take relative ones out with ds.map")
-
-    def read(position: int, sample: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Array]:
-        objects = sample["objects"] or {"bbox": [], "category": []}
-        if isinstance(objects, list):
-            objects = {name: [own[name] for own in objects] for name in objects[0]}
-        classes = next((objects[name] for name in HUB_CLASSES if name in objects), [""])
-        if "classes" not in wanted:
-            classes = []
-        if any(isinstance(own, str) for own in classes):
-            raise DataError(f"they have no numbers in any of {HUB_CLASSES}; leave 'classes' out of fields=")
-        return {"boxes": corners(objects["bbox"], given.format), "classes": np.array(classes, np.int64)}
-
-    named = source.schema["objects"].member_classes or {}
-    names = next((named[name] for name in HUB_CLASSES if name in named), ())
-    # A role on `objects` would now be wrong. Its format stays in the version, as it decides the values.
+    # A role on `objects` would now be wrong.
     options = replace(options, roles=tuple(roles.items()))
-    annotated = Annotated(source, options, read, ["objects"], {"objects": ""}, names, {}, exif=True)
-    find = source.info.hints.find_version or str
-    annotated.info = replace(
-        annotated.info, hints=replace(source.info.hints, find_version=lambda: given.format + find())
-    )
-    return annotated, options
+    return _HubObjects(source, options, given.format), options
+
+
+class _HubObjects(Annotated):
+    def __init__(self, inner: Source, options: Options, given: str) -> None:
+        def read(position: int, sample: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Array]:
+            objects = sample["objects"] or {"bbox": [], "category": []}
+            if isinstance(objects, list):
+                objects = {name: [own[name] for own in objects] for name in objects[0]}
+            classes = next((objects[name] for name in HUB_CLASSES if name in objects), [""])
+            if "classes" not in wanted:
+                classes = []
+            if any(isinstance(own, str) for own in classes):
+                raise DataError(f"they have no numbers in any of {HUB_CLASSES}; leave 'classes' out of fields=")
+            return {"boxes": corners(objects["bbox"], given), "classes": np.array(classes, np.int64)}
+
+        named = inner.schema["objects"].member_classes or {}
+        names = next((named[name] for name in HUB_CLASSES if name in named), ())
+        super().__init__(inner, options, read, ["objects"], {"objects": ""}, names, {}, exif=True)
+        # The boxes' format is part of the version, as it decides the values.
+        find = inner.info.hints.find_version or str
+        self.info = replace(self.info, hints=replace(inner.info.hints, find_version=lambda: given + find()))

@@ -61,13 +61,10 @@ class PairsDialect(Dialect):
         except DataError as error:
             raise with_location(error, file.name) from None
         match value:
-            case [[*images], list() | np.ndarray() as same] if _are_pairs(images, len(same)):
-                return _PairSource(file.name, list(map(as_file, images)), np.array(same, bool))
+            case [[*images], list() | np.ndarray() as same] if len(images) == 2 * len(same):
+                if all(isinstance(image, bytes | np.ndarray) for image in images):
+                    return _PairSource(file.name, list(map(as_file, images)), np.array(same, bool))
         raise FormatError(f"{file.name} is a pickle, but not of (images, same) with two images for each flag")
-
-
-def _are_pairs(images: list[Any], count: int) -> bool:
-    return len(images) == 2 * count and all(isinstance(image, bytes | np.ndarray) for image in images)
 
 
 class Pickle(Container):

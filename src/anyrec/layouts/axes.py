@@ -10,8 +10,8 @@ import numpy as np
 from anyrec.errors import DataError
 from anyrec.schema import Shape
 
-Variable: TypeAlias = Any  # one of `formats.variables`, which lies above this layer
-Named = Mapping[str, Variable]
+AnyVariable: TypeAlias = Any  # one of `formats.variables`, which lies above this layer
+Named = Mapping[str, AnyVariable]
 
 MIN_SIDE = 6  # of an image
 MAX_CHANNELS = 4
@@ -34,7 +34,7 @@ _COORDINATE = _words("time|times|lat|latitude|lon|longitude|coords?|coordinates?
 _SIDE = _words("mean|std|stddev|var|mu|sigma|min|max|scale|norm|spacing|origin|affine|names|classes|vocab")
 
 
-def weight(variable: Variable) -> float:
+def weight(variable: AnyVariable) -> float:
     """Return about how many numbers or characters a variable holds. A cell is judged by its first element."""
     count: int = math.prod(variable.shape)
     if variable.kind != "cell" or not count:
@@ -82,7 +82,7 @@ def _has_image_shape(shape: Shape) -> bool:
     return len(long_sides) >= 2 and 1 < shape[0] <= MAX_ASPECT * max(shape[1:])
 
 
-def _has_labels(variables: Named, image: Variable) -> bool:
+def _has_labels(variables: Named, image: AnyVariable) -> bool:
     """A number or text for each step along the first axis shows that the steps are samples."""
     return any(
         _is_vector(variable) and math.prod(variable.shape) == len(image) and not is_side(name)
@@ -90,7 +90,7 @@ def _has_labels(variables: Named, image: Variable) -> bool:
     )
 
 
-def _lines_up(image: Variable, name: str, other: Variable) -> bool:
+def _lines_up(image: AnyVariable, name: str, other: AnyVariable) -> bool:
     """Tell whether the other variable is a mask or map of the image, which may have channels first or last."""
     if len(image) <= MAX_CHANNELS and other.shape in (image.shape[1:], (1, *image.shape[1:])):
         return True
@@ -113,7 +113,7 @@ def _without_channels(shape: Shape) -> Shape:
     return shape
 
 
-def _is_image(name: str, array: Variable, file_name: str) -> bool:
+def _is_image(name: str, array: AnyVariable, file_name: str) -> bool:
     """Judge one array by itself."""
     is_named = bool(_IMAGE.search(name) or _IMAGE_FILE.search(file_name))
     grid = _without_channels(array.shape)
@@ -188,7 +188,7 @@ def _axis_of_length(shape: Shape, length: int, preferred: int, *, anywhere: bool
     return shape.index(length)
 
 
-def _is_vector(variable: Variable) -> bool:
+def _is_vector(variable: AnyVariable) -> bool:
     return bool(variable.shape) and math.prod(variable.shape) == max(variable.shape)
 
 

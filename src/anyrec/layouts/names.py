@@ -80,6 +80,7 @@ SPLIT_TABLES = {"train_test_split": ("test", "train"), "list_eval_partition": ("
 # The Hub's folders have a table of this name, whose column `file_name` names the files.
 HUB_TABLE = "metadata"
 HUB_COLUMN = "file_name"
+HUB_CLASSES = ("category", "category_id", "label")  # the members of `objects` that may hold their classes
 
 # Systems and tools leave these behind, as they do hidden files.
 LITTER = (

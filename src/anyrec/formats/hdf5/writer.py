@@ -4,8 +4,9 @@ An HDF5 file does not survive a crash, so samples are spooled to the sidecar, wh
 By then the shapes are known too.
 """
 
+import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -139,21 +140,16 @@ class Hdf5Sink(Sink):
         if isinstance(value, str) and _NOT_IN_STRINGS.search(value):
             raise DataError(f"the text in {name!r} has a NUL or a lone surrogate, which HDF5's strings cannot hold")
 
-    def variable_names(self, names: Sequence[str]) -> list[str]:
-        """Return a distinct path that the format accepts for each field."""
-        names = [_NOT_IN_STRINGS.sub("_", name) for name in names]
+    def placed(self, fields: Sequence[FieldMeta]) -> list[FieldMeta]:
+        """Return the fields' entries, each with a distinct variable whose path the format accepts."""
+        names = [_NOT_IN_STRINGS.sub("_", field.name) for field in fields]
         groups = {name.partition("/")[0] for name in names if "/" in name}
-        return distinct([_usable_path(name, names) for name in names], groups)
-
-    def placed(self, field: FieldMeta, variable: str) -> FieldMeta:
-        """Return the field's entry as it is once a variable holds it."""
-        return replace(field, variable=variable, held=True)
+        return _held_in(fields, [_usable_path(name, names) for name in names], groups)
 
     def finish(self, manifest: Manifest) -> None:
         self.journal.flush()
         spool = LocalFile(self.sidecar.path)
-        names = self.variable_names([field.name for field in manifest.fields])
-        fields = [self.placed(field, name) for field, name in zip(manifest.fields, names, strict=True)]
+        fields = self.placed(manifest.fields)
         # Through a Python file, a full disk is an ordinary OSError.
         with self.path.open("w+b") as stream:
             with h5py.File(stream, "w", userblock_size=len(self.user_block), libver="earliest", rdcc_nbytes=0) as root:
@@ -246,18 +242,15 @@ def _usable_path(name: str, names: Sequence[str]) -> str:
     return name
 
 
-def distinct(names: Sequence[str], groups: Collection[str] = ()) -> list[str]:
-    """Number each name that repeats an earlier one, or that one of the `groups` has."""
-
-    def numbered(name: str) -> Iterator[str]:
-        if name not in groups:
-            yield name
-        yield from (f"{name}_{number}" for number in range(2, len(names) + len(groups) + 2))
-
-    taken: list[str] = []
-    for name in names:
-        taken.append(next(candidate for candidate in numbered(name) if candidate not in taken))
-    return taken
+def _held_in(fields: Sequence[FieldMeta], names: Sequence[str], groups: Collection[str] = ()) -> list[FieldMeta]:
+    """Give each field its variable. A name that is taken, also by one of the `groups`, gets a number."""
+    held: dict[str, FieldMeta] = {}
+    for field, name in zip(fields, names, strict=True):
+        if name in held or name in groups:
+            numbered = (f"{name}_{number}" for number in itertools.count(2))
+            name = next(candidate for candidate in numbered if candidate not in held)
+        held[name] = replace(field, variable=name, held=True)
+    return list(held.values())
 
 
 class MatSink(Hdf5Sink):
@@ -275,13 +268,13 @@ class MatSink(Hdf5Sink):
                 f"MATLAB has no class for the {value.dtype} of {name!r}; write HDF5, or leave it out with --fields"
             )
 
-    def variable_names(self, names: Sequence[str]) -> list[str]:
-        return distinct([_identifier(name) for name in names])
-
-    def placed(self, field: FieldMeta, variable: str) -> FieldMeta:
-        if not is_regular(field):
-            field = replace(field, natural=field.kind == "array" and field.rank is not None)
-        return super().placed(field, variable)
+    def placed(self, fields: Sequence[FieldMeta]) -> list[FieldMeta]:
+        marked = []
+        for field in fields:
+            if not is_regular(field):
+                field = replace(field, natural=field.kind == "array" and field.rank is not None)
+            marked.append(field)
+        return _held_in(marked, [_identifier(field.name) for field in fields])
 
     def create(self, root: h5py.File, field: FieldMeta, count: int) -> h5py.Dataset:
         if not is_regular(field):
