@@ -15,7 +15,7 @@ from anyrec.formats.dialect import Dialect
 from anyrec.formats.registry import format_of, formats, naming, one_file
 from anyrec.jobs import arguments
 from anyrec.jobs.arguments import OpenOptions
-from anyrec.jobs.inputs import Input, OpenSpec, as_dataset, open_spec
+from anyrec.jobs.inputs import Input, as_dataset, open_spec
 from anyrec.jobs.overlap import is_within
 from anyrec.jobs.plan import plain_location
 from anyrec.keys import as_key
@@ -34,58 +34,63 @@ from anyrec.writing.draft import DatasetInfo
 from anyrec.writing.staging import Staging, wrap_write_errors
 
 
-def require_some(name: str, report: RepairReport) -> None:
+def _require_some(name: str, report: RepairReport) -> None:
     """Refuse to publish a repair that saved nothing."""
     if not report.saved:
         raise DataError(". ".join([f"{name} has no record that is surely valid", *report.notes]))
 
 
-def save_readable(source: Source, request: RepairRequest, overwrite: bool) -> None:
+def _save_readable(source: Source, request: RepairRequest, overwrite: bool) -> None:
     """Save each sample that can be read. One without a key gets its old position as one."""
     samples = Input(source)
-    info = DatasetInfo(samples.classes, samples.roles, samples.kinds, features=samples.features)
-    with BatchWriter(request.target, info, overwrite=overwrite) as writer:
-        failure = _write_readable(source, samples, writer, request.report)
-        if failure and not writer.done:
-            request.report.notes.append(
-                f"{failure}. If one variable is lost for all samples, fields= (--fields) leaves it out"
-            )
-        _count_saved(source.info.name, writer, request.report)
-
-
-def _write_readable(source: Source, samples: Input, writer: BatchWriter, report: RepairReport) -> DataError | None:
-    """Return the last error, if there was any."""
+    report = request.report
     failure = None
-    with Pool() as pool, progress("saving", len(samples)) as advance:
+    info = DatasetInfo(samples.classes, samples.roles, samples.kinds, features=samples.features)
+    writer = BatchWriter(request.target, info, overwrite=overwrite)
+    with writer, Pool() as pool, progress("saving", len(samples)) as advance:
         for window in windows(source):
             items = samples.check(window, samples.load(window, pool))
             for position, item in zip(window.tolist(), items, strict=True):
-                key = samples.key(position)
-                if key is None:
-                    key = position
+                key = source.key(position) if source.info.keyed else position
                 if isinstance(item, DataError):
                     report.lost.append(f"key {key!r}")
                     failure = item
                 else:
                     writer.write(item.sample, key)
             advance(len(window))
-    return failure
+        if failure and not writer.done:
+            report.notes.append(f"{failure}. If one variable is lost for all samples, fields= (--fields) leaves it out")
+        _count_saved(source.info.name, writer, report)
 
 
-def save_verified(name: str, salvaged: SalvagedSamples, suffix: str, request: RepairRequest, overwrite: bool) -> None:
+def _save_verified(name: str, salvaged: SalvagedSamples, suffix: str, request: RepairRequest, overwrite: bool) -> None:
     """Save each sample that passes the checksums in its metadata, in the format of this suffix."""
     manifest = salvaged.metadata.manifest
-    with BatchWriter(
-        request.target, _info_of(manifest), overwrite=overwrite, format=suffix.lstrip("."), dialect=manifest.dialect
-    ) as writer:
-        _write_verified(salvaged, writer, request.report)
-        _count_saved(name, writer, request.report)
+    report = request.report
+    reached = 0
+    info = _info_of(manifest)
+    writer = BatchWriter(request.target, info, overwrite=overwrite, format=suffix.lstrip("."), dialect=manifest.dialect)
+    with writer, progress("saving", manifest.count) as advance:
+        for row in salvaged.metadata.valid_rows():
+            _note_gap(reached, row.position, report)
+            reached = row.position + 1
+            key = _key_of(row, manifest)
+            try:
+                with wrap_parse_errors("the sample"):
+                    sample, index_key = _verified_sample(salvaged, row)
+            except DataError:
+                report.lost.append(f"key {key!r}")
+            else:
+                writer.write(sample, key, index_key=index_key)
+            advance(1)
+        _note_gap(reached, manifest.count, report)
+        _count_saved(name, writer, report)
 
 
 def _count_saved(name: str, writer: BatchWriter, report: RepairReport) -> None:
     report.saved = writer.done
     report.unit = "samples"
-    require_some(name, report)
+    _require_some(name, report)
 
 
 def _info_of(manifest: Manifest) -> DatasetInfo:
@@ -101,25 +106,6 @@ def _info_of(manifest: Manifest) -> DatasetInfo:
         features=manifest.features or {},
         copied=manifest.count,
     )
-
-
-def _write_verified(salvaged: SalvagedSamples, writer: BatchWriter, report: RepairReport) -> None:
-    metadata = salvaged.metadata
-    reached = 0
-    with progress("saving", len(metadata)) as advance:
-        for row in metadata.valid_rows():
-            _note_gap(reached, row.position, report)
-            reached = row.position + 1
-            key = _key_of(row, metadata.manifest)
-            try:
-                with wrap_parse_errors("the sample"):
-                    sample, index_key = _verified_sample(salvaged, row)
-            except DataError:
-                report.lost.append(f"key {key!r}")
-            else:
-                writer.write(sample, key, index_key=index_key)
-            advance(1)
-    _note_gap(reached, len(metadata), report)
 
 
 def _key_of(row: Row, manifest: Manifest) -> Key:
@@ -141,23 +127,17 @@ def _verified_sample(salvaged: SalvagedSamples, row: Row) -> tuple[dict[str, Any
         if field.kind == "number":
             sample[field.name] = row.entries[f"value{number}"]
             continue
-        stored, found_key = _stored_value(salvaged, row, number)
-        if index_key is None:
-            index_key = found_key
+        if field.held:
+            stored, found_key = salvaged.read_field(row, number)
+            if index_key is None:
+                index_key = found_key
+        else:
+            stored = salvaged.metadata.file.read(int(row.entries[f"offset{number}"]), int(row.entries[f"size{number}"]))
         (value,) = verified_values(field, [stored], [row.entries[f"crc{number}"]])
         if field.kind == "picture":
             value = Picture(value, style=DecodeOptions(field.mode, field.exif, verified=field.decodes))
         sample[field.name] = value
     return sample, index_key
-
-
-def _stored_value(salvaged: SalvagedSamples, row: Row, number: int) -> tuple[bytes, int | None]:
-    metadata = salvaged.metadata
-    if metadata.manifest.fields[number].held:
-        return salvaged.read_field(row, number)
-    offset = int(row.entries[f"offset{number}"])
-    size = int(row.entries[f"size{number}"])
-    return metadata.file.read(offset, size), None
 
 
 @advises
@@ -212,7 +192,10 @@ def repair(
         file = one_file(spec.locations[0], recipe.options.storage_options)
         _repair_file(file, request, recipe.dialect, overwrite)
     else:
-        _repair_view(spec, request, overwrite)
+        spec.check_reads_checksums()
+        view = spec.source()
+        _check_target([origin.data for origin in view.info.origins], target, overwrite)
+        _save_readable(view, request, overwrite)
     return request.report
 
 
@@ -226,13 +209,6 @@ def _combined(opened_with: Options, given: Options) -> Options:
     )
 
 
-def _repair_view(spec: OpenSpec, request: RepairRequest, overwrite: bool) -> None:
-    spec.check_reads_checksums()
-    view = spec.source()
-    _check_target([origin.data for origin in view.info.origins], request.target, overwrite)
-    save_readable(view, request, overwrite)
-
-
 def _repair_file(file: File, request: RepairRequest, dialect: str | Dialect | None, overwrite: bool) -> None:
     file_format = _format(file)
     _check_suffix(file_format, request.target)
@@ -241,14 +217,14 @@ def _repair_file(file: File, request: RepairRequest, dialect: str | Dialect | No
         case SalvagedRecords(sidecars, write):
             with _staged(request.target, sidecars, overwrite) as path:
                 write(path)
-                require_some(file.name, request.report)
+                _require_some(file.name, request.report)
         case SalvagedSamples() as samples:
-            save_verified(file.name, samples, file_format.repair_suffixes[0], request, overwrite)
+            _save_verified(file.name, samples, file_format.repair_suffixes[0], request, overwrite)
         case SalvagedContainer(container):
             opened = open_container(container, replace(request.options, as_stored=True), dialect)
             for name in opened.info.left_out:
                 request.report.notes.append(f"left out {name}, as not every sample has a part of it")
-            save_readable(opened, request, overwrite)
+            _save_readable(opened, request, overwrite)
 
 
 def _format(file: File) -> Format[Any]:

@@ -151,17 +151,15 @@ def salvage(file: File, request: RepairRequest) -> Salvage:
     if foreign.exists():
         raise ExistsError(f"{foreign} belongs to another dataset; move it beside its .rec, or name another destination")
     sidecars = [index_name(target.name)]
-    listed = None
-    if not target.with_name("property").exists():
-        listed = file.sibling("property")
-    if listed:
+    listed = file.sibling("property")
+    if listed and not target.with_name("property").exists():
         sidecars.insert(0, "property")
 
     def write(path: Path) -> None:
         _copy_records(file, path, report, keep_doubtful=request.keep_doubtful)
         if report.saved:
             _note_lost_sidecar(path, report)
-        if listed:
+        if listed and "property" in sidecars:
             path.with_name("property").write_bytes(listed.read())
 
     return SalvagedRecords(sidecars, write)

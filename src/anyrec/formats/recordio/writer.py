@@ -54,13 +54,6 @@ def whole_of(subset: RecordIO) -> RecordIO:
 
 def subset_of(source: Source, subset: RecordIO, metadata: Metadata) -> Source:
     """Return the samples whose records the caller's index names, in its order."""
-    positions = _positions_of(subset, metadata)
-    if np.array_equal(positions, np.arange(len(source))):
-        return source
-    return Selected(source, positions)
-
-
-def _positions_of(subset: RecordIO, metadata: Metadata) -> Array:
     starts = _sample_offsets(subset, metadata)
     order = np.argsort(starts, kind="stable")  # a damaged row may be out of order
     positions: Array = order.take(starts.searchsorted(subset.offsets, sorter=order), mode="clip")
@@ -74,7 +67,10 @@ def _positions_of(subset: RecordIO, metadata: Metadata) -> Array:
             f"{subset.files[-1].name} does not fit {subset.location(int(is_record.argmin()))}: no sample starts there. "
             "Copy the lines that you want from the file's own index"
         )
-    return positions.compress(is_sample)
+    positions = positions.compress(is_sample)
+    if np.array_equal(positions, np.arange(len(source))):
+        return source
+    return Selected(source, positions)
 
 
 def _sample_offsets(records: RecordIO, metadata: Metadata) -> Array:
