@@ -115,3 +115,20 @@ def test_cached_values_keep_their_exact_types(tmp_path):
     assert list(map(type, cached[0].values())) == list(map(type, VALUES.values()))
     assert list(cached.read([0, 2])) == list(plain.read([0, 2]))
     assert_same(cached.read([0, 1])["x"], plain.read([0, 1])["x"])
+
+
+class Swapped(Labels):
+    """Gives the same first and last samples at each level, and swaps two between them."""
+
+    def open(self, records, options):
+        rows = np.arange(len(records))
+        if self.level == "down":
+            rows[[101, 102]] = 102, 101
+        return anyrec.RecordSource(records, lambda record: {"label": json.loads(record)["up"]}, rows)
+
+
+def test_a_table_follows_the_keys_that_a_dialect_gives_today(labelled, tmp_path):
+    (tmp_path / "chosen.csv").write_text("key,weight\n101,5\n")
+    for level in LABELS:
+        ds = anyrec.open(labelled, dialect=Swapped(level, None), table=tmp_path / "chosen.csv")
+        assert list(ds) == [{"label": 101, "weight": 5}]

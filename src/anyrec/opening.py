@@ -408,10 +408,12 @@ def open_container(container: Container, options: Options, wanted: str | Dialect
         dialect, reason = _choose_dialect(file_format, container, wanted, options)
         name = dialect.name
         source, options = hub_objects(functools.partial(_open_splits, dialect, container), options)
-    if options.pattern and not getattr(dialect, "takes_pattern", False) and is_built_in(type(dialect or file_format)):
+    has_user_code = not is_built_in(type(dialect or file_format))
+    if options.pattern and not getattr(dialect, "takes_pattern", False) and not has_user_code:
         raise UsageError(f"{container.file.name} is read as {name}, on which pattern= has no effect; leave it out")
     files = list(dict.fromkeys([*container.files, *source.info.hints.sidecars]))
-    origin = Origin(naming().dataset_path(container.file.name), container.format, name, reason, files, len(source))
+    path = naming().dataset_path(container.file.name)
+    origin = Origin(path, container.format, name, reason, files, len(source), has_user_code)
     if isinstance(source, Selected):
         return _OpenedSubset(source, origin, options, dialect)
     return WithOptions(source, origin, options, dialect)

@@ -322,7 +322,7 @@ def _shapes_of(source: Source, field: str) -> Array:
     info = source.info
     # The first image stands for the options that the dataset was opened with, such as `exif`.
     first = each_or_error(lambda rows: list(source.fetch(rows, [field], SERIAL)[field]), np.arange(1))[0]
-    if not (isinstance(first, Picture) and info.files):
+    if not (isinstance(first, Picture) and info.files) or any(origin.has_user_code for origin in info.origins):
         return build()["shapes"]
     options = field, fingerprint(source), first.style
     version = info.hints.find_version and info.hints.find_version()

@@ -30,6 +30,7 @@ class Origin(NamedTuple):
     evidence: str
     files: Sequence[File]  # the data file, then its sidecars
     samples: int
+    has_user_code: bool = False  # which may give other samples of the same files tomorrow
 
     @property
     def data(self) -> File:

@@ -46,6 +46,8 @@ def by_keys(source: Source, files: Sequence[File], options: Options) -> Source:
             rows, positions, {name: columns[name] for name in options.fields or columns if name in columns}, []
         )
 
+    if any(origin.has_user_code for origin in source.info.origins):
+        return Tabled(source, build(), digest)
     arrays = CacheEntry("rows", source.info.files, ("table", repr(options)), code=(digest, fingerprint(source)))
     return Tabled(source, arrays.arrays(build), digest)
 
