@@ -22,7 +22,7 @@ class Annotated(View):
     """A source with `boxes`, `classes` and the `more` fields, all of which `read` makes of those that it `needs`.
 
     `renamed` has the fields that give way, with their new names or "". One that the options name stays as it is.
-    `exif` tells whether the boxes are those of the upright picture.
+    `exif` tells whether the boxes are those of the upright picture. No sample has the `absent` fields.
     """
 
     def __init__(
@@ -35,6 +35,7 @@ class Annotated(View):
         classes: Sequence[str],
         more: Mapping[str, Field],
         exif: bool,
+        absent: Collection[str] = (),
     ) -> None:
         super().__init__(inner)
         self._read = read
@@ -43,6 +44,7 @@ class Annotated(View):
         renamed = {old: new for old, new in renamed.items() if old not in asked and new not in inner.schema}
         labels = Field("array", "int64", classes=tuple(classes) or None, role="label")
         added = {"boxes": Field("array", "float32", role=Boxes()), "classes": labels, **more}
+        added = {name: field for name, field in added.items() if name not in absent}
         self._kept = {renamed.get(old, old) + "_" * (old in added): old for old in inner.schema}
         self._kept.pop("", None)
         self.schema = {new: inner.schema[old] for new, old in self._kept.items()} | added

@@ -98,9 +98,8 @@ def open_coco(members: Members, tables: Mapping[str, File | None], options: Opti
     if options.split and is_meant(options.split, next(iter(tables))):
         pictures = pictures.with_info(split=options.split)
     names = [str(own["name"]) for own in about["categories"]]
-    source = Annotated(pictures, options, read, [], {}, names, fields, exif=False)
-    source.schema = {name: field for name, field in source.schema.items() if about["has"].get(name, bool(names))}
-    return source
+    absent = [name for name in ("boxes", "classes", *fields) if not about["has"].get(name, bool(names))]
+    return Annotated(pictures, options, read, [], {}, names, fields, exif=False, absent=absent)
 
 
 def _masks(shapes: list[Any], width: int, height: int) -> Array:
