@@ -99,7 +99,7 @@ __all__ = [
 
 # These names would slow `import anyrec`, so each is imported from its module at its first use.
 _LAZY = {
-    "AuditReport": "anyrec.tools.auditing.findings",
+    "AuditReport": "anyrec.tools.audit",
     "ExtractReport": "anyrec.tools.extract",
     "RepairReport": "anyrec.formats.base",
     "VerifyReport": "anyrec.tools.verify",
@@ -117,8 +117,7 @@ if TYPE_CHECKING:  # which must not see `__getattr__`, or it would accept any mi
     from anyrec import torch as torch
     from anyrec.formats.base import RepairReport
     from anyrec.jobs.job import WriteReport
-    from anyrec.tools.audit import audit
-    from anyrec.tools.auditing.findings import AuditReport
+    from anyrec.tools.audit import AuditReport, audit
     from anyrec.tools.convert import convert
     from anyrec.tools.extract import ExtractReport, extract
     from anyrec.tools.pack import pack

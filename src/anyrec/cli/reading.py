@@ -119,7 +119,7 @@ def audit(source: OneSource, dialect: DialectFlag = None, json: Json = False, **
 
 
 def _print_audit(report: "anyrec.AuditReport") -> None:
-    from anyrec.tools.auditing.findings import copies, exclusion_note, facts, groups, totals
+    from anyrec.tools.audit import copies, exclusion_note, facts, groups, totals
 
     rows = [("samples", f"{report.count:,}")]
     sizes = report.classes.values()

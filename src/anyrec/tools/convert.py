@@ -17,7 +17,7 @@ from anyrec.schema import Key
 from anyrec.storage.paths import Location
 
 if TYPE_CHECKING:
-    from anyrec.tools.auditing.findings import AuditReport
+    from anyrec.tools.audit import AuditReport
     from anyrec.tools.verify import VerifyReport
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from anyrec.keys import Lookup
 from anyrec.schema import Array
-from anyrec.tools.auditing.scan import DatasetScan, near_pairs
+from anyrec.tools.scan import DatasetScan, near_pairs
 
 Distances = dict[tuple[int, int], float | None]  # two positions, and their distance or None for the very same content
 

@@ -1,1 +1,0 @@
-"""Finds statistics, duplicates and leaks. docs/audit.md has the method."""
