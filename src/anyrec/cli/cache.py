@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
+from rich.filesize import decimal
 from typer import Argument, Context, Option, Typer
 
 import anyrec
@@ -40,7 +41,7 @@ def list_entries(folder: FolderFlag = None, json: Json = False) -> None:
         output.as_json({"folder": str(root), "entries": found})
         return
     if found:
-        rows = [(entry["kind"], output.size(entry["bytes"]), ", ".join(entry["files"][:1])) for entry in found]
+        rows = [(entry["kind"], decimal(entry["bytes"]), ", ".join(entry["files"][:1])) for entry in found]
         output.table(rows, ("kind", "size", "made from"))
     output.say(f"{_total(found)} in {root}")
 
@@ -69,4 +70,4 @@ def _by_default(context: Context) -> None:
 
 def _total(found: list[dict[str, Any]]) -> str:
     size = sum(entry["bytes"] for entry in found)
-    return f"{len(found)} entries of {output.size(size)}"
+    return f"{len(found)} entries of {decimal(size)}"

@@ -57,10 +57,3 @@ def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
     with console.capture() as captured:
         console.print(grid)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-
-def size(count: int) -> str:
-    """Return a number of bytes in words, such as "1.2 MB"."""
-    from rich.filesize import decimal
-
-    return decimal(count)

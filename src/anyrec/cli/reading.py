@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from rich.filesize import decimal
 from typer import Argument, Exit, Option
 
 import anyrec
@@ -65,7 +66,7 @@ def _facts(report: "InfoReport") -> dict[str, Any]:
         "evidence": report.evidence,
         "inferred": "; ".join(report.inferred[:LISTED_NAMES]),
         "samples": f"{report.count:,}",
-        "size": f"{output.size(report.bytes)}, {output.size(sample_bytes)} a sample",
+        "size": f"{decimal(report.bytes)}, {decimal(sample_bytes)} a sample",
         "classes": report.classes and f"{len(report.classes):,}: {_some(report.classes, LISTED_CLASSES)}",
         "metadata": _some(report.metadata),
         "advice": "; ".join(report.advice),

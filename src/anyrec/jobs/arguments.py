@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
@@ -194,6 +194,14 @@ def sharding(shards: int | None, shard: Shard | None, scheduler: str | None) -> 
         if number < total and shards in (None, total):
             return Sharding(total, number, scheduler)
     raise UsageError(f"{named('shard')} takes I/N with I from 0 to N-1, and N as in {named('shards')}, not {shard!r}")
+
+
+def check_are_fields(schema: Collection[str], fields: Iterable[str], roles: Iterable[str]) -> None:
+    """Refuse a name in `fields=` or `roles=` that is no field."""
+    for keyword, given in (("fields", fields), ("roles", roles)):
+        for name in given:
+            if name not in schema:
+                raise UsageError(f"{named(keyword)} names {name!r}, but the fields are {list(schema)}")
 
 
 def check_free(path: Path, overwrite: bool) -> None:

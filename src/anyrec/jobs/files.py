@@ -33,7 +33,7 @@ from anyrec.formats.registry import (
 from anyrec.formats.shards import narrowed
 from anyrec.formats.trees.source import TreeSource
 from anyrec.imaging.jpeg import decode_error
-from anyrec.jobs.arguments import named
+from anyrec.jobs.arguments import check_are_fields
 from anyrec.jobs.inputs import Input, Loaded
 from anyrec.jobs.recode import check_same_size, check_same_turn
 from anyrec.layouts.decide import Choice, ChoiceError, listed
@@ -274,9 +274,7 @@ class _Files(View):
         schema |= {name: self._companion_field(name) for name in self._companions}
         schema |= {name: inner.schema[name] for name in others}
         roles = self.listed.roles if self.listed else spec.roles
-        for keyword, chosen in (("roles", roles), ("fields", spec.fields)):
-            for name in set(chosen) - set(schema):
-                raise UsageError(f"{named(keyword)} names {name!r}, but the fields are {names}")
+        check_are_fields(schema, spec.fields, roles)
         if spec.field:  # the role went by the old name
             schema[self.main] = schema[self.main].with_role(None)
         schema = with_usual_roles(schema | {name: schema[name].with_role(role) for name, role in roles.items()})

@@ -12,7 +12,7 @@ from anyrec.codecs.image_files import check_is_whole, jpeg_header
 from anyrec.codecs.images import file_of
 from anyrec.dataset import Dataset, concat
 from anyrec.errors import DataError, UsageError
-from anyrec.jobs.arguments import absolute, named
+from anyrec.jobs.arguments import absolute, check_are_fields
 from anyrec.jobs.exclusions import Exclusions, not_excluded
 from anyrec.layouts.decide import AmbiguousError, ChoiceError
 from anyrec.layouts.names import main_label
@@ -231,10 +231,7 @@ def _listed(source: Sources) -> list[Any]:
 
 def _view_spec(source: Source, options: Options) -> OpenSpec:
     fields = options.fields or ()
-    for keyword, names in (("fields", fields), ("roles", dict(options.roles))):
-        for name in names:
-            if name not in source.schema:
-                raise UsageError(f"{named(keyword)} names {name!r}, but the fields are {list(source.schema)}")
+    check_are_fields(source.schema, fields, dict(options.roles))
     view = StoredView(source, fields, options.roles)
     locations = tuple(dict.fromkeys(origin.data.location for origin in source.info.origins))
     digest = view_digest(view)
@@ -256,13 +253,8 @@ class Input:
         self._spec = spec
         self.schema = source.schema
         self.classes = source.info.classes
-        label = main_label(source.schema)
-        if (
-            source.info.origins
-            and label
-            and label != "label"
-            and list(source.schema[label].classes or ()) != self.classes
-        ):
+        label = main_label(source.schema) or "label"
+        if source.info.origins and label != "label" and list(source.schema[label].classes or ()) != self.classes:
             self.classes = None  # they are those of a field that was left out, and a reader would give them to this one
         self.kinds = stored_kinds(source)
         self.features = carried_features(source)

@@ -172,15 +172,18 @@ class Commit(ABC):
                 manifests[shard] = manifest
         if outdated and self.is_alone:
             raise StorageError(f"{url_name(folder)} lacks what was just written there; run the same command again")
-        if outdated and self._are_present(folder, self.plan.shards):
+        if outdated and self._is_complete(folder):
             log.warning("the sources changed after the shards %s were written; run those again", sorted(outdated))
         if outdated:
             return None
         return manifests
 
     @abstractmethod
-    def _are_present(self, folder: str, shards: list[OutputShard]) -> bool:
-        """Tell whether `folder` has these shards, outdated or not."""
+    def _present(self, folder: str) -> list[OutputShard]:
+        """Return the shards that `folder` has, outdated or not."""
+
+    def _is_complete(self, folder: str) -> bool:
+        return self._present(folder) == self.plan.shards
 
     def _reconcile(self, folder: str, manifests: Mapping[OutputShard, Manifest], results: list[ShardResult]) -> None:
         """Refuse an empty dataset, and write those splits again that would be read in another mode than the rest."""
@@ -207,8 +210,9 @@ class LocalCommit(Commit):
     def build(self, folder: str, shard: OutputShard) -> ShardResult:
         return self.builder.write_into(Path(folder), shard)
 
-    def _are_present(self, folder: str, shards: list[OutputShard]) -> bool:
-        return all(any(Path(folder, name).exists() for name in self.plan.data_names(shard)) for shard in shards)
+    def _present(self, folder: str) -> list[OutputShard]:
+        names = self.plan.data_names
+        return [shard for shard in self.plan.shards if any(Path(folder, name).exists() for name in names(shard))]
 
     def run(self) -> CommitResult:
         staging = self.staging()
@@ -221,7 +225,7 @@ class LocalCommit(Commit):
         staging.restrict(self.plan.datasets)
         if not self.is_alone:  # the other shards are running too, so only the commit takes the lock
             results = self._build_all(folder, self.plan.own)
-            if not self._are_present(folder, self.plan.shards):
+            if not self._is_complete(folder):
                 return results, False
         staging.acquire(wait=not self.is_alone)
         keep = True
@@ -279,9 +283,6 @@ class RemoteCommit(Commit):
         names = set(map(naming().dataset_path, names))
         return [shard for shard in self.plan.shards if names.intersection(self.plan.data_names(shard))]
 
-    def _are_present(self, folder: str, shards: list[OutputShard]) -> bool:
-        return set(shards) <= set(self._present(folder))
-
     def run(self) -> CommitResult:
         parent = self.plan.folder
         for dataset in self.plan.datasets:
@@ -292,7 +293,7 @@ class RemoteCommit(Commit):
             return self._run_in_the_open(parent)
         if not self.plan.overwrite and self.plan.content.shards:
             manifests = [self.builder.finished(shard, parent) for shard in self.plan.own]
-            if all(manifests) and self._are_present(parent, self.plan.shards):  # a job that was queued again
+            if all(manifests) and self._is_complete(parent):  # a job that was queued again
                 dataset = self.plan.datasets[0]
                 return [result_from_manifest(manifest, dataset) for manifest in manifests if manifest], True
             upload.check_free(parent, self.plan.datasets, [])
@@ -319,10 +320,11 @@ class RemoteCommit(Commit):
     def _run_in_the_open(self, parent: str) -> CommitResult:
         """Upload shards straight to their places. Until all shards are there, their folder is refused as incomplete."""
         others = list(set(self.plan.shards) - set(self.plan.own))
-        if self._are_present(parent, others):  # the folder must not become complete with an outdated shard
-            self._remove_outdated(parent, self._present(parent))
+        present = self._present(parent)
+        if set(others) <= set(present):  # the folder must not become complete with an outdated shard
+            self._remove_outdated(parent, present)
         results = self._build_all(parent, self.plan.own)
-        if not self._are_present(parent, self.plan.shards):
+        if not self._is_complete(parent):
             return results, False
         manifests = self._manifests(parent)
         if manifests is None:
@@ -342,7 +344,7 @@ class RemoteCommit(Commit):
         folder = f"{staging.folder}/pieces-{self.builder.digest}"
         try:
             results = self._build_all(folder, self.plan.own)
-            if not self._are_present(folder, self.plan.shards):
+            if not self._is_complete(folder):
                 return results, False
             manifests = self._manifests(folder)
             if manifests is None:

@@ -18,7 +18,6 @@ from anyrec.loading.loader import Loader
 from anyrec.loading.windows import window_plan
 from anyrec.ops import Op, RandomResizedCrop
 from anyrec.order import permuted, uniform
-from anyrec.schema import Array
 from anyrec.sources.base import Source, decode_batch
 from anyrec.sources.cache import estimated_bytes
 from anyrec.storage.file import File
@@ -51,16 +50,15 @@ def bench(dataset: Dataset, *, batch_size: int, crop: int | None, seconds: float
     if not len(source):
         raise DataError(f"{source.info.name} holds no samples")
     images = tuple(name for name, field in source.schema.items() if field.kind == "picture")
-    stage_ops: dict[str, Op] = {}
+    op = None
     loader_ops: dict[Any, Any] = {}
     if crop and images:
         op = RandomResizedCrop(crop)
-        stage_ops = dict.fromkeys(images, op)
         loader_ops = {name: [] for name in source.schema if name not in images}  # boxes may stay behind here
         loader_ops[images] = op
 
     # The stages come first, while the page cache is still as the user's training would find it.
-    costs = _stages(source, batch_size, stage_ops, seconds / 2)
+    costs = _stages(source, batch_size, op, images, seconds / 2)
     limit = max(costs, key=costs.__getitem__)
     loader = Loader(
         dataset, batch_size, shuffle=True, seed=1, ops=loader_ops, threads=threads, world_size=1, with_index=True
@@ -70,7 +68,7 @@ def bench(dataset: Dataset, *, batch_size: int, crop: int | None, seconds: float
         threads=threads or usable_cores(),
         microseconds={stage: round(1e6 * cost, 1) for stage, cost in costs.items()},
         limit=limit,
-        advice=list(_advice(source, limit, has_ops=bool(stage_ops))),
+        advice=list(_advice(source, limit, has_ops=op is not None)),
     )
 
 
@@ -92,7 +90,7 @@ def _rate(loader: Loader, least: int, seconds: float) -> float:
     return samples / (time.perf_counter() - start)
 
 
-def _stages(source: Source, batch_size: int, ops: dict[str, Op], seconds: float) -> dict[str, float]:
+def _stages(source: Source, batch_size: int, op: Op | None, images: Sequence[str], seconds: float) -> dict[str, float]:
     """Return each stage's seconds for one sample on one thread, taking as many at a time as the loader does."""
     spent: Counter[str] = Counter()
     step = _at_once(source, batch_size)
@@ -104,13 +102,13 @@ def _stages(source: Source, batch_size: int, ops: dict[str, Op], seconds: float)
             columns = source.fetch(positions, None, SERIAL)
         with _timing(spent, "plain"):
             decode_batch(source, columns, positions, SERIAL)
-        if ops:
-            seeded = {name: [_seeded(op, positions)] for name, op in ops.items()}
+        if op:
+            seeded = dict.fromkeys(images, (SeededOp(op, uniform(positions[:, None], np.arange(op.draws)).tolist()),))
             with _timing(spent, "with ops"):
                 decode_batch(source, columns, positions, SERIAL, seeded)
         samples += len(positions)
     decoding = spent["plain"]
-    if ops:  # only what an op keeps is decoded, so ops can cost less than nothing
+    if op:  # only what an op keeps is decoded, so ops can cost less than nothing
         decoding = min(decoding, spent["with ops"])
     nanoseconds = {
         "reading": spent["reading"],
@@ -119,10 +117,6 @@ def _stages(source: Source, batch_size: int, ops: dict[str, Op], seconds: float)
         "ops": max(0, spent["with ops"] - decoding),
     }
     return {stage: total / 1e9 / samples for stage, total in nanoseconds.items()}
-
-
-def _seeded(op: Op, positions: Array) -> SeededOp:
-    return SeededOp(op, uniform(positions[:, None], np.arange(op.draws)).tolist())
 
 
 @contextmanager
@@ -162,9 +156,8 @@ def _advice(source: Source, limit: str, *, has_ops: bool) -> Iterator[str]:
         yield "copy the file to a local SSD, or leave more memory to the page cache"
     if limit in ("inflating", "decoding"):
         yield f"cache=True does the {limit} once, and takes about {estimated_bytes(source) / 1e6:,.0f} MB of disk"
+        yield f"the {limit} runs on all cores, so more of them help"
     if limit in ("decoding", "ops") and has_ops:
         yield "images that are stored smaller cost less: `anyrec convert --resize`"
-    if limit in ("inflating", "decoding"):
-        yield f"the {limit} runs on all cores, so more of them help"
     if limit == "ops":
         yield "more cores help"

@@ -31,9 +31,14 @@ def with_gaps_as_objects(source: Source) -> tuple[Source, list[str]]:
     gaps = [name for name, field in source.schema.items() if field.optional and _has_gap(source, name)]
     objects = {name: Field("object") for name in gaps if source.schema[name].kind != "picture"}
     if objects:
-        source = View(source)
-        source.schema = source.inner.schema | objects
+        source = _Retyped(source, objects)
     return source, gaps
+
+
+class _Retyped(View):
+    def __init__(self, inner: Source, fields: dict[str, Field]) -> None:
+        super().__init__(inner)
+        self.schema = inner.schema | fields
 
 
 def _has_gap(source: Source, name: str) -> bool:
