@@ -261,7 +261,7 @@ def _open(
     if classes:
         options = replace(options, classes=classes)
         parts = _open_parts(found, options, dialect)
-    shards.agree_on_modes(parts)
+    parts = shards.agreeing_on_modes(parts)
     whole = _joined(parts)
     if cache:
         whole = _joined(cached(parts, cache, build_id))

@@ -1,6 +1,5 @@
 """Reads samples from the variables of a MATLAB or HDF5 file."""
 
-import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -27,8 +26,9 @@ from anyrec.schema import (
     evenly_spaced,
     field_of,
 )
-from anyrec.sources.base import SMALL_SAMPLE_BYTES, Fields, Source, View
+from anyrec.sources.base import SMALL_SAMPLE_BYTES, Fields, Source
 from anyrec.sources.facts import ReadCost, SourceInfo
+from anyrec.sources.views import Extended
 from anyrec.storage.file import File
 from anyrec.threads import SERIAL, Pool
 
@@ -238,41 +238,20 @@ class WholeValues:
         return _decoded(self._embedded, source, positions, stored)
 
 
-class WithAttributes(View):
-    """A source with its `info`, and with the attributes that are asked for, or all where the file is one sample.
-
-    The other attributes are listed as left out.
-    """
-
-    def __init__(self, inner: Source, info: SourceInfo, attributes: Mapping[str, Any], options: Options) -> None:
-        super().__init__(inner)
-        self._values = {}
-        self.schema = dict(inner.schema)
-        left_out = list(info.left_out)
-        for name, value in attributes.items():
-            if name in inner.schema:
-                name = SEPARATOR + name
-            if options.sample_axis == "file" or name in (options.fields or ()):
-                self._values[name] = value
-                self.schema[name] = replace(field_of([value]), optional=True)
-            else:
-                left_out.append(name)
-        self.info = replace(info, left_out=left_out)
-
-    def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
-        if not self._values:
-            return self.inner.fetch(positions, fields, pool)
-        if fields is None:
-            fields = list(self.schema)
-        columns = self.inner.fetch(positions, [name for name in fields if name not in self._values], pool)
-        for name in self._values.keys() & fields:
-            columns[name] = [copy.copy(self._values[name]) for _ in positions]
-        return {name: columns[name] for name in fields}
-
-    def tiles(self, field: str, pool: Pool) -> Iterator[Tile] | None:
-        if field in self._values:
-            return None
-        return self.inner.tiles(field, pool)
+def with_attributes(source: Source, info: SourceInfo, attributes: Mapping[str, Any], options: Options) -> Source:
+    """Add `info`, and the attributes that are asked for, or all where the file is one sample. The rest is left out."""
+    columns: Columns = {}
+    fields = {}
+    left_out = list(info.left_out)
+    for name, value in attributes.items():
+        if name in source.schema:
+            name = SEPARATOR + name
+        if options.sample_axis == "file" or name in (options.fields or ()):
+            columns[name] = np.broadcast_to(np.fromiter([value], object), len(source))
+            fields[name] = replace(field_of([value]), optional=True)
+        else:
+            left_out.append(name)
+    return Extended(source, columns, fields, replace(info, left_out=left_out))
 
 
 def _plain_field(sliced: Sliced) -> Field:

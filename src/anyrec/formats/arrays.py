@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from anyrec.errors import FormatError, UsageError
-from anyrec.formats.array_source import SEPARATOR, ArraySource, FileSource, Sliced, WithAttributes
+from anyrec.formats.array_source import SEPARATOR, ArraySource, FileSource, Sliced, with_attributes
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.variables import Picks, Variable, Variables
 from anyrec.layouts.axes import Named, largest, likely_axes, may_be_one_sample
@@ -142,7 +142,7 @@ class _Reading:
         left_out = [name for name in self._leaves if name not in source.schema]
         hints = DialectHints(group=self._group)
         info = SourceInfo(left_out=left_out, split=self._split, inferred=inferred, hints=hints)
-        return WithAttributes(source, info, self._attributes, self._options)
+        return with_attributes(source, info, self._attributes, self._options)
 
     def _follow_split_table(self) -> bool:
         """Keep to a split of Fuel's table, which `fields` may name as a group. An explicit axis reads all rows."""

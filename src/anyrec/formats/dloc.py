@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anyrec.errors import DataError, UsageError
-from anyrec.formats.array_source import ArraySource, Sliced, WithAttributes
+from anyrec.formats.array_source import ArraySource, Sliced, with_attributes
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.variables import Variable, Variables
 from anyrec.layouts.axes import Named
@@ -90,7 +90,7 @@ class DLoc(Dialect):
         else:
             kept = _for_training(sliced, names)
         left_out = [name for name in leaves if name not in kept and name not in names.values()]
-        return WithAttributes(ArraySource(container.file, kept), SourceInfo(left_out=left_out), {}, options)
+        return with_attributes(ArraySource(container.file, kept), SourceInfo(left_out=left_out), {}, options)
 
 
 def _is_real(variable: Variable) -> bool:

@@ -175,7 +175,7 @@ def all_classes(parts: Sequence[WithOptions], pattern: str | None) -> list[str]:
     return next(whole, None) or class_order(Pattern(pattern or "{key}"), names)
 
 
-def agree_on_modes(parts: Sequence[WithOptions]) -> None:
+def agreeing_on_modes(parts: Sequence[WithOptions]) -> list[WithOptions]:
     """Have images of mixed modes come as RGB, also from a shard that happens to hold only one mode."""
     modes: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
     shards = defaultdict(list)
@@ -192,10 +192,13 @@ def agree_on_modes(parts: Sequence[WithOptions]) -> None:
         for name in own:
             modes[run, name].update(own[name])
             shards[run, name].append(part)
+    rgb = defaultdict(list)
     for (run, name), found in modes.items():
         if len(found) > 1:
             for part in shards[run, name]:
-                part.default_to_rgb(name)
+                rgb[part].append(name)
+    rebuilt = {part: part.in_rgb(names) for part, names in rgb.items()}
+    return [rebuilt.get(part, part) for part in parts]
 
 
 def narrowed(source: Source, options: Options) -> Source:

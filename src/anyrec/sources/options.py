@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -137,13 +137,16 @@ def _marked(value: Any, styles: dict[MemberPath, DecodeOptions]) -> Any:
 class WithOptions(View):
     """One file's source, with its origin, the chosen fields and roles, and the way to decode its images."""
 
-    def __init__(self, inner: Source, origin: Origin, options: Options, dialect: object) -> None:
-        """`dialect` made `inner`, and is None for what anyrec wrote."""
+    def __init__(
+        self, inner: Source, origin: Origin, options: Options, dialect: object, rgb: Collection[str] = ()
+    ) -> None:
+        """`dialect` made `inner`, and is None for what anyrec wrote. The fields in `rgb` default to that mode."""
         super().__init__(inner)
         self._dialect = dialect
         self.origin = origin
         self._options = options
         self._hints = inner.info.hints
+        self._rgb = rgb
         names = _chosen(inner, origin, options.fields or (), "fields") or list(inner.schema)
         self._roles = dict(self._hints.roles)
         for given, role in options.roles:
@@ -179,12 +182,13 @@ class WithOptions(View):
             decoding = decoding._replace(exif=self._options.exif)
         if self._role(name, Field("picture", role=self.inner.schema.get(name, Field("picture")).role)) == "mask":
             return decoding._replace(mode="mask")
+        if name in self._rgb and decoding.mode == "stored":
+            decoding = decoding._replace(mode="RGB")
         return decoding._replace(mode=self._options.mode or decoding.mode)
 
-    def default_to_rgb(self, name: str) -> None:
-        """Give a field in RGB by default, because other shards hold it in other modes."""
-        if name in self._decoding and self._decoding[name].mode == "stored" and self._options.mode is None:
-            self._decoding = {**self._decoding, name: self._decoding[name]._replace(mode="RGB")}
+    def in_rgb(self, names: Collection[str]) -> "WithOptions":
+        """Return the source with these fields in RGB by default, because other shards hold them in other modes."""
+        return type(self)(self.inner, self.origin, self._options, self._dialect, names)
 
     def samples_entry(self, root: Path, build_id: str) -> CacheEntry:
         """Return the cache entry of all decoded samples. `build_id` stands for code whose version is unknown."""

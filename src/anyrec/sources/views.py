@@ -156,7 +156,9 @@ class Extended(View):
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if fields is None:
             columns = self.inner.fetch(positions, None, pool)
-            return columns | {name: self._take(name, positions) for name in self._columns}
+            for name in self._columns:
+                columns[name] = self._take(name, positions)
+            return columns
         others = [name for name in fields if name not in self._columns]
         columns = self.inner.fetch(positions, others, pool) if others else {}
         return {name: self._take(name, positions) if name in self._columns else columns[name] for name in fields}

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from anyrec.errors import DataError, FormatError, UsageError
-from anyrec.formats.array_source import ArraySource, Sliced, WholeValues, WithAttributes
+from anyrec.formats.array_source import ArraySource, Sliced, WholeValues, with_attributes
 from anyrec.formats.arrays import attribute_name, attributes_of
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.hdf5.handles import open_id
@@ -144,7 +144,7 @@ class GroupsDialect(Dialect):
         if options.split and is_meant(options.split, parent.path):
             info = replace(info, split=options.split)
         source = _GroupSource(container, parent, options)
-        return WithAttributes(source, info, attributes_of(container, {}, [parent.path]), options)
+        return with_attributes(source, info, attributes_of(container, {}, [parent.path]), options)
 
 
 def _shapes(parent: Hdf5, names: list[str]) -> Iterator[Shape]:
@@ -269,7 +269,7 @@ class PathTemplate(Dialect):
             split=options.split if splits else None,
         )
         above = posixpath.dirname(template.pattern.text.partition("{")[0])
-        source = WithAttributes(source, info, attributes_of(container, {}, [above] * (not splits)), options)
+        source = with_attributes(source, info, attributes_of(container, {}, [above] * (not splits)), options)
         if not template.pattern.has_label:
             return source
         labels, classes = labels_of(template, splits, paths, options.classes)
