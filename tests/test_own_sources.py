@@ -62,7 +62,6 @@ def test_an_unpickled_builder_makes_the_loaders_batches(numbered, in_a_file):
     sampler = anyrec.samplers.Weighted(ds, np.ones(6), num_samples=30)
     loader = anyrec.Loader(ds, 4, ops=ops, sampler=sampler, on_error="skip", with_index=True)
     builder = pickle.loads(pickle.dumps(loader._builder()))
-    planner = loader._schedule.begin()
-    built = [builder.build(plan, SERIAL).batch for plan in planner()]
+    built = [builder.build(plan, SERIAL).batch for plan in loader._schedule.begin()]
     assert_same(built, list(loader))
     assert bool(loader.skipped) != in_a_file

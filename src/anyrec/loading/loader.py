@@ -250,17 +250,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         self._check_batches()
         plans, planned = tee(self._schedule.begin())
-        builder = BatchBuilder(  # anew, as a restored state may have changed the sampler, and a launcher the ranks
-            self._source,
-            self._groups,
-            self._finishing,
-            self._schedule.sampler,
-            self._schedule.seed,
-            skips_errors=self._on_error == "skip",
-            with_index=self._with_index,
-            marks_padding=self._marks_padding(),
-            seeds_globals=self._seeds_globals,
-        )
+        builder = self._builder()
         if self.workers:
             results = self._from_workers(builder, planned)
         else:
@@ -324,6 +314,20 @@ class Loader:
             built if isinstance(built, Exception) else built._replace(batch=self._prepare(built.batch))
             for built in results
         ]
+
+    def _builder(self) -> BatchBuilder:
+        """Return the builder for an epoch. A restored state may have changed the sampler, and a launcher the ranks."""
+        return BatchBuilder(
+            self._source,
+            self._groups,
+            self._finishing,
+            self._schedule.sampler,
+            self._schedule.seed,
+            skips_errors=self._on_error == "skip",
+            with_index=self._with_index,
+            marks_padding=self._marks_padding(),
+            seeds_globals=self._seeds_globals,
+        )
 
     def _prepare(self, batch: Any) -> Any:
         """Let a subclass change a batch on a thread, ahead of the consumer."""
