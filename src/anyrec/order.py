@@ -10,10 +10,10 @@ from anyrec.schema import Array
 ROUNDS = 8
 SMALL = 1 << 12  # up to here a Feistel network has too few states to shuffle evenly, and sorting is cheap
 
-Words = int | Array
+Integers = int | Array
 
 
-def hashed(*words: Words) -> Array:
+def hashed(*words: Integers) -> Array:
     """Return a uint64 for each combination of the (broadcast) words, by SplitMix64's finaliser."""
     state = np.zeros(1, np.uint64)
     for word in words:
@@ -24,12 +24,12 @@ def hashed(*words: Words) -> Array:
     return state
 
 
-def uniform(*words: Words) -> Array:
+def uniform(*words: Integers) -> Array:
     """Return a float in [0, 1) for each combination of the words."""
     return (hashed(*words) >> np.uint64(11)) * 2.0**-53
 
 
-def below(limit: Words, *words: Words) -> Array:
+def below(limit: Integers, *words: Integers) -> Array:
     """Return a whole number under `limit` for each combination of the words."""
     return (hashed(*words) % _as_uint64(limit)).astype(np.int64)
 
@@ -63,7 +63,7 @@ def shares(count: int, weights: Sequence[float]) -> list[int]:
     return [int(share) for share in whole]
 
 
-def _as_uint64(word: Words) -> Array:
+def _as_uint64(word: Integers) -> Array:
     if isinstance(word, np.ndarray):
         return word.astype(np.uint64)
     return np.array([int(word) % 2**64], np.uint64)
