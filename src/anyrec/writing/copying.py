@@ -13,8 +13,9 @@ from anyrec.errors import DataError, UsageError
 from anyrec.metadata import Manifest
 from anyrec.roles import joined
 from anyrec.schema import Absent, Array, Field, Key, Kind, roles_of
-from anyrec.sources.base import Source, View, each_or_error, in_steps, windows
+from anyrec.sources.base import Source, each_or_error, in_steps, windows
 from anyrec.sources.joins import classes_agree
+from anyrec.sources.views import Extended
 from anyrec.storage.naming import Naming
 from anyrec.threads import SERIAL, Pool
 from anyrec.writing.draft import DatasetInfo, KeyedSample, batch_size
@@ -31,14 +32,8 @@ def with_gaps_as_objects(source: Source) -> tuple[Source, list[str]]:
     gaps = [name for name, field in source.schema.items() if field.optional and _has_gap(source, name)]
     objects = {name: Field("object") for name in gaps if source.schema[name].kind != "picture"}
     if objects:
-        source = _Retyped(source, objects)
+        source = Extended(source, {}, objects, source.info)
     return source, gaps
-
-
-class _Retyped(View):
-    def __init__(self, inner: Source, fields: dict[str, Field]) -> None:
-        super().__init__(inner)
-        self.schema = inner.schema | fields
 
 
 def _has_gap(source: Source, name: str) -> bool:
