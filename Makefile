@@ -4,7 +4,7 @@ BIN := .venv/bin
 LOWEST := .venv/lowest
 QUICK := -n auto -m 'not slow'
 # The environment of the lowest releases has only the extra `test`.
-NEED_DEV = $(shell grep -lE '^(import|from) (torch|matio|selenium)' tests/test_*.py)
+NEED_DEV = $(shell grep -rlE '^(import|from) (torch|matio|selenium)' tests --include 'test_*.py')
 
 .PHONY: demo test test-quick test-lowest test-install lint docs
 

@@ -20,9 +20,9 @@ from anyrec.codecs.encodings import encoding_of
 from anyrec.errors import wrap_parse_errors
 from anyrec.formats.hdf5.chunks import unfiltered
 from anyrec.formats.hdf5.layout import filters_of
+from tests.codecs.test_encodings import CONTENTS, WRAPPERS, annotated
 from tests.containers import write_zip
 from tests.helpers import FIXTURES, read_lmdb
-from tests.test_encodings import CONTENTS, WRAPPERS, annotated
 
 SECONDS, BYTES = 10, 2 << 30  # for one input
 SPECIAL = [b"\0" * 4, b"\xff" * 4, b"\xff\xff\xff\x7f", b"\0\0\0\x80", b"\x0a\x23\xd7\xce", b"\t", b"\n", b"9" * 30]

@@ -1,6 +1,6 @@
 """Cures hangs and crashes that other libraries cause, often by their private names. Each names its upstream cause.
 
-`tests/test_stalls.py`, `test_worker_starts.py` and `test_urls.py` fail without them.
+`tests/storage/test_stalls.py`, `test_worker_starts.py` and `test_urls.py` fail without them.
 """
 
 import atexit

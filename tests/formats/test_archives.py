@@ -11,7 +11,7 @@ import pytest
 import anyrec
 from tests.containers import ARCHIVES, archived, palette_mask, write_tar, write_zip
 from tests.helpers import FIXTURES, assert_same, cli, encoded, files_in, flip_bit, picture_file, pixels, write
-from tests.layouts import calls
+from tests.layout_files import calls
 
 every_archive = pytest.mark.parametrize("suffix", ARCHIVES)
 

@@ -11,7 +11,7 @@ import pytest
 
 import anyrec
 from tests.helpers import pixels, write
-from tests.layouts import h5
+from tests.layout_files import h5
 
 COUNT = 12
 PLACES = ["transform", "map", "map under a view", "op", "Apply", "collate"]

@@ -12,8 +12,8 @@ import pytest
 
 import anyrec
 from tests.containers import palette_mask
+from tests.formats.test_parquet import table
 from tests.helpers import assert_same, picture_file
-from tests.test_parquet import table
 from tests.test_pinned import WRITTEN
 
 TEXTS = ["a", None, "c" * 30, ""]

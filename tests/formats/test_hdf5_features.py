@@ -9,7 +9,7 @@ import scipy.io
 
 import anyrec
 from tests.helpers import FIXTURES, cli, flip_bit
-from tests.layouts import advised, assert_holds, calls, h5, ramp
+from tests.layout_files import advised, assert_holds, calls, h5, ramp
 
 FILTERED = FIXTURES / "hdf5" / "filters.h5"
 FILTERS = ["blosc", "blosc_bits", "lz4", "zstd", "bitshuffle", "bitshuffle_lz4", "bitshuffle_zstd", "lzf_checked"]

@@ -10,7 +10,7 @@ import pytest
 
 import anyrec
 from tests.helpers import cli, encoded, read_lmdb
-from tests.layouts import advised, assert_holds, calls, db, h5, picture, png, ramp
+from tests.layout_files import advised, assert_holds, calls, db, h5, picture, png, ramp
 
 NAMES = {
     "any width": ("image-{n:04}", "mask-{n:04}"),

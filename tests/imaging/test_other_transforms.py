@@ -7,7 +7,7 @@ import anyrec
 from anyrec import ops
 from anyrec.roles import Boxes
 from tests.helpers import assert_same
-from tests.test_moving import CORNERS, GROUP, ROLES, SCENE, THINGS, loaded, opened
+from tests.imaging.test_moving import CORNERS, GROUP, ROLES, SCENE, THINGS, loaded, opened
 
 
 @pytest.fixture

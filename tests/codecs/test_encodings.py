@@ -17,7 +17,7 @@ import pytest
 
 import anyrec
 from tests.helpers import encoded, write_rec
-from tests.layouts import assert_holds, db, h5, picture, png, ramp
+from tests.layout_files import assert_holds, db, h5, picture, png, ramp
 
 
 def saved(save, *arrays, **named):

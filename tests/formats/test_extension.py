@@ -120,7 +120,7 @@ def use_toys(folder):
 
 
 def test_a_toy_format_opens_loads_caches_and_reaches_workers(toys):
-    done = run("-c", "import sys, tests.test_extension as test; test.use_toys(sys.argv[1])", toys)
+    done = run("-c", "import sys, tests.formats.test_extension as test; test.use_toys(sys.argv[1])", toys)
     assert not done.stderr
 
 

@@ -10,8 +10,8 @@ import pytest
 import scipy.io
 
 import anyrec
-from tests.layouts import advised, assert_holds, db, h5, picture, png, ramp
-from tests.test_templates import in_hdf5, in_lmdb, named_databases, pairs
+from tests.layout_files import advised, assert_holds, db, h5, picture, png, ramp
+from tests.layouts.test_templates import in_hdf5, in_lmdb, named_databases, pairs
 
 CONTAINERS = pytest.mark.parametrize("write", [in_lmdb, in_hdf5])
 

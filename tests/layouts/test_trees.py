@@ -16,7 +16,7 @@ from PIL import Image
 import anyrec
 from tests.containers import write_tar, write_zip
 from tests.helpers import cli, encoded, pixels
-from tests.layouts import calls
+from tests.layout_files import calls
 
 FORMS = ["folder", "tar", "zip"]
 every_form = pytest.mark.parametrize("form", FORMS)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import anyrec
-from tests.layouts import assert_holds, calls, db, h5, picture, png, ramp
+from tests.layout_files import assert_holds, calls, db, h5, picture, png, ramp
 
 N = 12
 CodeRow = collections.namedtuple("CodeRow", ["top", "bottom", "filename"])
