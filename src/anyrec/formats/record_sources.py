@@ -89,7 +89,7 @@ class RecordsBase(Source):
         return replace(self.info, hints=hints)
 
     def with_info(self, **facts: Any) -> Self:
-        """Return the same samples, of which more is known. Unlike a view, it adds no step to a read."""
+        """Return the same samples with more `facts` in their `info`. Unlike a view, it adds no step to a read."""
         described = copy.copy(self)
         described.info = replace(self.info, **facts)
         return described
