@@ -323,6 +323,22 @@ def test_splits_agree_on_the_mode_of_mixed_images(store, tmp_path, options):
     }
 
 
+def test_a_list_is_excluded_in_place_once_wherever_it_lies(tmp_path):
+    path = tmp_path / "a.rec"
+    with anyrec.Writer(path) as writer:
+        for number in range(5):
+            writer.write({"number": number})
+
+    def exclude(name, key):
+        (tmp_path / name).write_text(f"{key}\n")
+        anyrec.convert(path, path, overwrite=True, renumber=True, exclude=tmp_path / name)
+        return [sample["number"] for sample in anyrec.open(path)]
+
+    assert exclude("bad.txt", 1) == [0, 2, 3, 4]
+    assert exclude("moved.txt", 1) == [0, 2, 3, 4]
+    assert exclude("moved.txt", 0) == [2, 3, 4]
+
+
 def test_a_report_excludes_only_from_its_own_dataset(tmp_path):
     with anyrec.Writer(path := tmp_path / "a.rec") as writer:
         for at in range(6):

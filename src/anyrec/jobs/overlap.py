@@ -59,7 +59,11 @@ class Overlap:
     def lasting_inputs(self) -> object:
         """Describe the inputs, less the content of those that are replaced."""
         names = tuple(map(url_name, self._inputs.locations))
-        return replace(self._inputs, locations=names), [(file.name, file.version) for file in self._kept]
+        exclusions = self._inputs.exclusions
+        if exclusions is not None:
+            exclusions = exclusions._replace(name="")  # the same list must not be applied again from another path
+        versions = [(file.name, file.version) for file in self._kept]
+        return replace(self._inputs, locations=names, exclusions=exclusions), versions
 
     def check(self, origins: Sequence[Origin], written: Sequence[str]) -> None:
         """Refuse to harm a source, unless it is replaced as a whole. `written` are the datasets and their sidecars."""
