@@ -232,6 +232,19 @@ def test_files_that_are_samples_have_keys_and_classes(tmp_path):
     assert any(ds.classes for ds in advised(tmp_path / "train"))
 
 
+@pytest.mark.parametrize("scheme", ["", "memory:/"])
+@pytest.mark.parametrize(("opened", "split"), [("", "val"), ("/val", None), ("/val/scans", None)])
+def test_files_below_a_folder_of_their_split_are_numbered_as_in_training(tmp_path, scheme, opened, split):
+    fsspec = pytest.importorskip("fsspec")
+    root = f"{scheme}{tmp_path}"
+    for folder in ("train/scans/run", "train/scans/sit", "train/scans/walk", "val/scans/walk", "val/scans/jump"):
+        with fsspec.open(f"{root}/{folder}/0.mat", "wb") as stream:
+            scipy.io.savemat(stream, {"signal": np.ones((4, 9))})
+    val = anyrec.open(root + opened, split=split, sample_axis="file")
+    assert val.classes == ["run", "sit", "walk", "jump"]
+    assert [val.by_key(f"{name}/0.mat")["label"] for name in ("walk", "jump")] == [2, 3]
+
+
 def test_a_glob_of_pictures_is_shown_their_folder(tmp_path):
     for number in range(2):
         put(tmp_path / "pictures" / f"{number}.png", picture_file(number))
