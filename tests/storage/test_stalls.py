@@ -185,6 +185,20 @@ def test_a_fork_does_not_wait_for_the_import_of_the_users_own_module(tmp_path):
     python(code, tmp_path, timeout=PROMPTLY)
 
 
+def test_a_child_forked_while_fsspec_holds_its_lock_can_read(web, numbered):
+    numbered(9)
+    code = """if True:
+        import os, signal, sys, anyrec, fsspec.asyn
+        ds = anyrec.open(sys.argv[1])
+        fsspec.asyn.get_lock().acquire()
+        if not os.fork():
+            signal.alarm(15)
+            sys.exit(ds[1]["label"] != 1)
+        print(os.wait()[1])
+    """
+    assert python(code, f"{web.url}/numbered.rec", timeout=3 * PROMPTLY) == "0\n"
+
+
 def test_a_child_that_exits_leaves_its_parents_connections_working(web, numbered):
     numbered(9)
     code = """if True:
