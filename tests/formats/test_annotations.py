@@ -131,8 +131,9 @@ def test_the_refusal_offers_coco_first(root, table):
         (coco([PERSON | {"image_id": 1}]), "not all that it annotates"),
         (coco().replace("5.jpg", "6.jpg"), r"6\.jpg, which matches no file"),
         (coco(size=(80, 40)), "80 x 40 pixels, unlike the picture"),
+        (coco([PERSON | {"bbox": [None, 2, 3, 4]}]), r"9\.jpg.*lacks a finite number"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_bad_coco_is_refused(tmp_path, text, problem):
     with pytest.raises(anyrec.DataError, match=problem):

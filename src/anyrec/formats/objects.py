@@ -72,6 +72,8 @@ class Annotated(View):
 def corners(boxes: Any, given: str = "xyxy") -> Array:
     """Return rows of xyxy for boxes in this format."""
     rows = np.array(boxes, np.float64).reshape(len(boxes), 4)
+    if not np.isfinite(rows).all():  # numpy makes NaN of a null
+        raise DataError("a box lacks a finite number; correct or remove it")
     if given == "cxcywh":
         rows[:, :2] -= rows[:, 2:] / 2
     if given != "xyxy":
