@@ -52,8 +52,8 @@ class Picture:
         style: How it becomes an array. `open` sets this from its options.
 
     Example:
-        >>> from pathlib import MemberPath
-        >>> image = anyrec.Picture(MemberPath("pictures/cat/0.jpg").read_bytes())
+        >>> from pathlib import Path
+        >>> image = anyrec.Picture(Path("pictures/cat/0.jpg").read_bytes())
         >>> with anyrec.Writer("one.rec") as writer:
         ...     writer.write({"image": image})
         >>> anyrec.open("one.rec")[0]["image"].shape

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import anyrec
-from tests.helpers import assert_same, write_lmdb
+from tests.helpers import assert_same, picture_file, write_lmdb
 
 LABELS = {"up": list(range(300)), "down": list(range(999, 699, -1))}
 
@@ -132,3 +132,20 @@ def test_a_table_follows_the_keys_that_a_dialect_gives_today(labelled, tmp_path)
     for level in LABELS:
         ds = anyrec.open(labelled, dialect=Swapped(level, None), table=tmp_path / "chosen.csv")
         assert list(ds) == [{"label": 101, "weight": 5}]
+
+
+def test_a_dialect_chooses_the_mode_and_names_a_sidecar(tmp_path):
+    class Grey(Labels):
+        def open(self, records, options):
+            side = records.file.sibling("label.txt")
+            label = int(side.read())
+            source = anyrec.RecordSource(records, lambda record: {"image": anyrec.Picture(record), "label": label})
+            source.add_sidecar(side)
+            source.set_default_mode("L")
+            return source
+
+    path = write_lmdb(tmp_path / "a.lmdb", {b"0": picture_file(0, "PNG", (4, 6))})
+    for label in (7, 123):
+        (path / "label.txt").write_text(str(label))
+        sample = anyrec.open(path, dialect=Grey("up", 1), cache=True)[0]
+        assert (sample["image"].shape[:2], sample["image"].size, sample["label"]) == ((4, 6), 24, label)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,9 @@ from anyrec.storage.file import File
 from anyrec.threads import Pool
 
 SAMPLE_OVERHEAD_BYTES = 256
+
+
+OfRecords = TypeVar("OfRecords", bound="RecordsBase")
 
 
 class RecordsBase(Source):
@@ -88,12 +91,6 @@ class RecordsBase(Source):
         hints = DialectHints(decoding=dict.fromkeys(self.schema, DecodeOptions(mode)), sidecars=sidecars)
         return replace(self.info, hints=hints)
 
-    def with_info(self, **facts: Any) -> Self:
-        """Return the same samples with more `facts` in their `info`. Unlike a view, it adds no step to a read."""
-        described = copy.copy(self)
-        described.info = replace(self.info, **facts)
-        return described
-
     def decoded(self, rows: Array, decode: Callable[[bytes], Any]) -> list[Any]:
         """Read the records in these `rows`, and apply `decode` to each."""
         records = self.records.read(rows)
@@ -109,6 +106,13 @@ class RecordsBase(Source):
         except Exception as error:
             raise with_location(error, self.records.location(rows[len(values)])) from error
         return values
+
+
+def with_info(source: OfRecords, **facts: Any) -> OfRecords:
+    """Return the same samples, of which more is known. Unlike a view, it adds no step to a read."""
+    described = copy.copy(source)
+    described.info = replace(source.info, **facts)
+    return described
 
 
 class RecordSource(RecordsBase):
@@ -149,7 +153,16 @@ class RecordSource(RecordsBase):
         self.schema = {}
         for name, column in columns_of(self._probes()).items():
             self.schema[name] = field_of([value for value in column if value is not Absent.FIELD])
-        self.info = self._hinted(mode)
+        self.set_default_mode(mode)
+
+    def set_default_mode(self, mode: str) -> None:
+        """Have the images of all fields come in this `mode`, unless the caller of `open` names another."""
+        self.info = self._hinted(mode, self.info.hints.sidecars)
+
+    def add_sidecar(self, file: File) -> None:
+        """Note a further `file` that the samples depend on."""
+        hints = replace(self.info.hints, sidecars=[*self.info.hints.sidecars, file])
+        self.info = replace(self.info, hints=hints)
 
     def _probes(self) -> list[Mapping[str, Any]]:
         """A few samples. One that is damaged or refused does not keep the others from opening."""

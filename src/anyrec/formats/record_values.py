@@ -14,7 +14,7 @@ from anyrec.codecs.image_files import file_type
 from anyrec.codecs.stand_ins import as_text
 from anyrec.errors import DataError, UsageError
 from anyrec.formats.dialect import Dialect, Evidence, Strength
-from anyrec.formats.record_sources import Part, PartsSource, RecordsBase, RecordSource
+from anyrec.formats.record_sources import Part, PartsSource, RecordsBase, RecordSource, with_info
 from anyrec.formats.records import PROBES, Records
 from anyrec.layouts.names import SHAPE_FIELDS
 from anyrec.layouts.patterns import Template
@@ -77,7 +77,7 @@ def value_source(records: Records, rows: Array | None, options: Options, *, is_s
         source = PartsSource(records, {"data": Part(Field("bytes"), rows, encoding.decoder())})
     else:
         source = _Entries(records, rows, encoding, probes, options.allow)
-    return source.with_info(inferred=[f"the values are {encoding}"])
+    return with_info(source, inferred=[f"the values are {encoding}"])
 
 
 class _Entries(RecordSource):
@@ -162,7 +162,7 @@ def template_source(records: Records, template: Template, allow: tuple[str, ...]
     else:
         main = "image" if "" in found and found[""][0].field.kind == "picture" else "data"
         source = TemplateSource(records, template, parts, {"": main})
-    return source.with_info(inferred=inferred)
+    return with_info(source, inferred=inferred)
 
 
 class TemplateSource(PartsSource):

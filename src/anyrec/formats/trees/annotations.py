@@ -18,7 +18,7 @@ from anyrec.errors import DataError, UsageError, wrap_parse_errors
 from anyrec.formats.listing.lists import ListData
 from anyrec.formats.members import Members
 from anyrec.formats.objects import Annotated, corners, fit, size_of
-from anyrec.formats.record_sources import PartsSource
+from anyrec.formats.record_sources import PartsSource, with_info
 from anyrec.formats.trees.source import TreeSource, parts_of
 from anyrec.formats.trees.tables import names_in
 from anyrec.keys import ByteKeys, as_bytes, byte_keys
@@ -94,9 +94,9 @@ def open_coco(members: Members, tables: Mapping[str, File | None], options: Opti
     parts = parts_of(members, {"image": arrays["rows"][0]}, options)
     pictures = TreeSource(members, parts, ByteKeys(arrays["blob"], arrays["bounds"]), np.empty(0), [])
     hints = replace(pictures.info.hints, digest=about["digest"], find_version=members.content_version)
-    pictures = pictures.with_info(hints=replace(hints, sidecars=members.files[1:]), metadata=list(tables))
+    pictures = with_info(pictures, hints=replace(hints, sidecars=members.files[1:]), metadata=list(tables))
     if options.split and is_meant(options.split, next(iter(tables))):
-        pictures = pictures.with_info(split=options.split)
+        pictures = with_info(pictures, split=options.split)
     names = [str(own["name"]) for own in about["categories"]]
     absent = [name for name in ("boxes", "classes", *fields) if not about["has"].get(name, bool(names))]
     return Annotated(pictures, options, read, [], {}, names, fields, exif=False, absent=absent)

@@ -10,6 +10,7 @@ import xxhash
 from anyrec.errors import FormatError
 from anyrec.formats.dialect import Container, Dialect, Evidence, Strength
 from anyrec.formats.members import Members
+from anyrec.formats.record_sources import with_info
 from anyrec.formats.record_values import value_source
 from anyrec.formats.trees import annotations
 from anyrec.formats.trees.annotations import YAML, with_objects
@@ -110,7 +111,7 @@ class TreeDialect(Dialect):
             numbers_classes=True,
         )
         others = {"beside": about["others"]} if members.is_folder else {"left_out": [*about["others"], *members.links]}
-        return source.with_info(hints=hints, split=about["split"], metadata=about["notes"], **others)
+        return with_info(source, hints=hints, split=about["split"], metadata=about["notes"], **others)
 
 
 def _is_a_class(folder: str, known: list[Collection[str]]) -> bool:

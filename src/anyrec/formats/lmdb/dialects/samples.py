@@ -12,7 +12,7 @@ from anyrec.codecs import values
 from anyrec.codecs.encodings import BYTES, Encoding, encoding_of
 from anyrec.errors import DataError, with_location
 from anyrec.formats.lmdb.reader import Lmdb
-from anyrec.formats.record_sources import RecordsBase
+from anyrec.formats.record_sources import RecordsBase, with_info
 from anyrec.keys import MAX_DIGITS, as_bytes, printable
 from anyrec.layouts.keys import shape_of
 from anyrec.layouts.names import COUNT_ENDINGS, COUNT_KEYS, USUAL_KEYS, is_bookkeeping_name, sounds_like_labels
@@ -134,7 +134,7 @@ def with_other_records(db: Lmdb, source: Samples) -> Samples:
     metadata = _names(db, bookkeeping[is_other[bookkeeping]])
     is_other[bookkeeping] = False
     left_out = [name for name in _names(db, np.flatnonzero(is_other)) if not name.startswith(RESERVED)]
-    return source.with_info(metadata=metadata, left_out=left_out)
+    return with_info(source, metadata=metadata, left_out=left_out)
 
 
 def _names(db: Lmdb, rows: Array) -> list[str]:

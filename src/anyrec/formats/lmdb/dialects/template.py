@@ -19,7 +19,7 @@ from anyrec.formats.lmdb.dialects.samples import (
     with_other_records,
 )
 from anyrec.formats.lmdb.reader import Lmdb
-from anyrec.formats.record_sources import Part, PartsSource, RecordsBase
+from anyrec.formats.record_sources import Part, PartsSource, RecordsBase, with_info
 from anyrec.formats.record_values import template_source, value_source, with_labels
 from anyrec.keys import ByteKeys, as_bytes
 from anyrec.layouts.decide import AmbiguousError, ChoiceError, listed
@@ -64,10 +64,10 @@ def _samples(db: Lmdb, template: Template, options: Options, *, is_split: bool =
         source = template_source(db, template, options.allow)
     else:
         source = value_source(db, template.fields[""], options)
-        source = source.with_info(inferred=[f"pattern={template.pattern.text!r}", *source.info.inferred])
+        source = with_info(source, inferred=[f"pattern={template.pattern.text!r}", *source.info.inferred])
     source = with_other_records(db, source)
     if is_split:
-        source = source.with_info(split=options.split)
+        source = with_info(source, split=options.split)
     if not template.pattern.has_label:
         return source
 
