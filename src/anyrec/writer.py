@@ -1,7 +1,6 @@
 """The writer, which makes a dataset appear whole or not at all."""
 
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +13,7 @@ from anyrec.formats.registry import formats, naming, sink_for
 from anyrec.opening import given_roles, open_source
 from anyrec.roles import Role
 from anyrec.schema import Key, Options
+from anyrec.storage.local import absolute
 from anyrec.storage.paths import Location
 from anyrec.storage.urls import local_path
 from anyrec.writing.copying import appendable_manifest, check_label, joined_info, link_target, stored_batches
@@ -43,7 +43,7 @@ class BaseWriter:
     ) -> None:
         if overwrite and append:
             raise UsageError("overwrite and append exclude each other")
-        self.path = Path(os.path.abspath(local_path(path)))
+        self.path = Path(absolute(local_path(path)))
         self.skipped: list[str] = []
         self.finished = False
         self._info = info

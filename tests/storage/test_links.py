@@ -105,3 +105,16 @@ def test_a_file_replaced_by_its_twin_is_not_read_as_the_old_one(twins):
     twins[1].replace(twins[0])
     with pytest.raises(anyrec.StorageError, match="changed after it was opened"):
         ds[0]
+
+
+def test_dots_after_a_link_mean_the_same_to_open_writer_and_convert(tmp_path):
+    far = tmp_path / "far"
+    (far / "inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(far / "inner")
+    up = tmp_path / "link" / ".."
+    for label, folder in enumerate([tmp_path, up]):
+        with anyrec.Writer(folder / "a.rec") as writer:
+            writer.write({"label": label})
+    anyrec.convert(up / "a.rec", up / "b.rec")
+    labels = [anyrec.open(path)[0]["label"] for path in (tmp_path / "a.rec", far / "a.rec", far / "b.rec")]
+    assert labels == [0, 1, 1]

@@ -13,6 +13,7 @@ from anyrec.opening import Tables
 from anyrec.roles import Role
 from anyrec.schema import SampleAxis
 from anyrec.sources.base import Source
+from anyrec.storage import local
 from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
 from anyrec.storage.urls import is_url, local_path, restored_url
@@ -134,7 +135,7 @@ def absolute(location: Location, what: str = "a location") -> str:
     if not isinstance(location, str | os.PathLike):
         raise UsageError(f"{what} is a path or a URL, not of the type {type(location).__name__}")
     if not is_url(location):
-        return os.path.abspath(os.path.expanduser(location))
+        return local.absolute(os.path.expanduser(location))
     url = restored_url(location)
     if "?" in url:  # a token may end in a slash
         return url

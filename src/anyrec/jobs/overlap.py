@@ -14,6 +14,7 @@ from anyrec.metadata import Manifest
 from anyrec.redaction import url_name
 from anyrec.sources.facts import Origin
 from anyrec.storage.file import File
+from anyrec.storage.local import absolute
 from anyrec.storage.urls import is_url
 
 
@@ -23,10 +24,10 @@ def is_within(location: str | Path, place: str | Path) -> bool:
     place = plain_location(str(place))
     if is_url(location) or is_url(place):
         return _object_key(location).startswith(_object_key(place))
-    path = Path(os.path.abspath(location))
+    path = Path(absolute(location))
     real = Path(os.path.realpath(path))
     # Only a link at `place` is replaced, so it is not followed.
-    entry = _entry(Path(os.path.abspath(place)))
+    entry = _entry(Path(absolute(place)))
     if real.is_relative_to(entry):
         return True
     return any(step.name == entry.name and _entry(step) == entry for step in (path, *path.parents))

@@ -15,6 +15,7 @@ from anyrec.layouts.names import role_by_name
 from anyrec.metadata import SIDECAR_SUFFIX, FieldMeta, Manifest
 from anyrec.redaction import url_name
 from anyrec.storage.filesystems import is_http
+from anyrec.storage.local import absolute
 from anyrec.storage.paths import Location
 from anyrec.storage.urls import is_url, local_path
 
@@ -156,7 +157,7 @@ def output_plan(dest: Location, options: arguments.WriteOptions) -> OutputPlan:
 def plain_location(location: str) -> str:
     """Return a file:// URL as the path that it means, and any other location as it is."""
     if location.startswith("file://"):
-        return os.path.abspath(os.path.expanduser(local_path(location)))
+        return absolute(os.path.expanduser(local_path(location)))
     return location
 
 

@@ -28,7 +28,7 @@ _open_files: deque[weakref.ref["LocalFile"]] = deque()
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """Return an absolute path. `os.path.abspath` is wrong for a `..` that follows a link."""
-    before, up, after = os.fspath(path).rpartition("/../")
+    before, up, after = f"{os.fspath(path)}/".rpartition("/../")
     if up:
         return os.path.abspath(os.path.realpath(before + up) + "/" + after)
     return os.path.abspath(path)
