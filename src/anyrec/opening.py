@@ -1,7 +1,6 @@
 """Opens files as a dataset or as variables."""
 
 import functools
-import inspect
 import os
 import secrets
 import sys
@@ -32,13 +31,14 @@ from anyrec.formats.registry import (
     uncompressed,
 )
 from anyrec.formats.variables import Variables
+from anyrec.keywords import Tables, locations_of, reading_options, with_choice
 from anyrec.layouts.decide import Choice, ChoiceError, SplitsError
 from anyrec.layouts.files import shape_of
 from anyrec.layouts.names import ALL_SPLITS
 from anyrec.layouts.splits import numbered_alike
 from anyrec.metadata import NATIVE_DIALECT, VERSION, Metadata
-from anyrec.roles import Role, checked
-from anyrec.schema import MODES, Options, SampleAxis
+from anyrec.roles import Role
+from anyrec.schema import Options, SampleAxis
 from anyrec.sources.base import Source
 from anyrec.sources.cache import cached
 from anyrec.sources.facts import Origin
@@ -52,8 +52,6 @@ from anyrec.storage.filesystems import StorageOptions, pinned
 from anyrec.storage.paths import Location
 
 MAX_TRIED_BYTES = 1 << 30
-
-Tables = Location | Sequence[Location] | None
 
 
 @advises
@@ -124,7 +122,7 @@ def open(
 
 def _try_converting(source: Location | Sequence[Location], options: Options, dialect: str | Dialect | None) -> None:
     """Raise with the calls of `convert`, if it would ask for a choice and finding that out is quick."""
-    files = [file for location in _locations(source) for file in files_of(location, options)]
+    files = [file for location in locations_of(source) for file in files_of(location, options)]
     if sum(file.size for file in files) > MAX_TRIED_BYTES:
         return
     try:
@@ -133,73 +131,6 @@ def _try_converting(source: Location | Sequence[Location], options: Options, dia
         error.problem += ". It is also compressed as a whole, and must be converted"
         given = {"source": source, "dest": "data.tar"}
         raise FormatError(str(spelled(error, lambda choice: python_call("convert", {**given, **choice})))) from None
-
-
-def open_options(
-    *,
-    fields: Sequence[str] | None = None,
-    mode: str | None = None,
-    masks: Sequence[str] = (),
-    roles: Mapping[str, Role] | None = None,
-    exif: bool | None = None,
-    sample_axis: SampleAxis | None = None,
-    pattern: str | None = None,
-    split: str | None = None,
-    table: Tables = None,
-    allow: Sequence[str] = (),
-    index: Location | None = None,
-    checksums: bool = True,
-    storage_options: StorageOptions = None,
-) -> Options:
-    """Check these keywords of `open`, and return them as one value."""
-    if mode is not None and mode not in MODES:
-        raise UsageError(f"mode is one of {MODES}, not {mode!r}")
-    if fields is not None and not fields:
-        raise UsageError("fields is empty; name at least one, or leave it out")
-    if isinstance(sample_axis, str) and sample_axis != "file":
-        raise UsageError(f'sample_axis is an int, a dict of ints by field, or "file", not {sample_axis!r}')
-    if not isinstance(pattern, str | None) or pattern == "":
-        raise UsageError(f'pattern is text such as "{{field}}/{{index}}", not {pattern!r}')
-    if not isinstance(split, str | None) or split == "":
-        raise UsageError(f'split is a name such as "train", not {split!r}')
-    if index is not None:
-        index = one_file(index, storage_options).location
-    return Options(
-        index=index,
-        fields=_names(fields) or None,
-        mode=mode,
-        roles=tuple(given_roles(roles, masks).items()),
-        exif=exif,
-        sample_axis=sample_axis,
-        pattern=pattern,
-        split=split,
-        table=tuple(_locations(table or ())),
-        allow=_names(allow),
-        checksums=checksums,
-        storage_options=storage_options and dict(storage_options),
-    )
-
-
-def reading_options(given: Mapping[str, Any]) -> Options:
-    """Return the options of `open` among a function's arguments."""
-    return open_options(**{name: given[name] for name in _KEYWORDS if name in given})
-
-
-_KEYWORDS = list(inspect.signature(open_options).parameters)
-
-
-def with_choice(options: Options, choice: Choice) -> Options:
-    """Return the options with those that a choice states."""
-    stated = reading_options(choice)
-    return replace(options, **{name: getattr(stated, name) for name in choice if name != "source"})
-
-
-def given_roles(roles: Mapping[str, Role] | None, masks: Sequence[str]) -> dict[str, Role]:
-    """Return `roles=` and its short form `masks=` as one mapping."""
-    if not isinstance(roles, Mapping | None):
-        raise UsageError(f'roles is a dict such as {{"gt": "mask"}}, not {roles!r}')
-    given = {**dict.fromkeys(_names(masks), "mask"), **(roles or {})}
-    return {name: checked(name, role) for name, role in given.items()}
 
 
 def _cache_root(cache: bool | Location) -> Path | None:
@@ -218,13 +149,13 @@ def open_source(
     build_id: str | None = None,
 ) -> Source:
     """Open files as one source. `build_id` lets workers share a cache that cannot be trusted beyond this run."""
-    locations = _locations(source)
+    locations = locations_of(source)
     if not locations:
         raise UsageError("the list of files is empty")
     options = replace(options, storage_options=pinned([*locations, options.index or ""], options.storage_options))
 
     def trial(choice: Choice) -> Source:
-        return _open(_locations(choice.get("source", locations)), with_choice(options, choice), dialect)
+        return _open(locations_of(choice.get("source", locations)), with_choice(options, choice), dialect)
 
     try:
         return _open(locations, options, dialect, cache, build_id)
@@ -232,12 +163,6 @@ def open_source(
         error.sources = locations
         error.calls = tried(error.choices, trial)
         raise spelled(error, lambda choice: python_call("open", {"source": source, **choice})) from None
-
-
-def _locations(source: Location | Sequence[Location]) -> list[str]:
-    if isinstance(source, str | os.PathLike):
-        source = [source]
-    return [os.fspath(location) for location in source]
 
 
 def _open(
@@ -475,12 +400,6 @@ class _OpenedSubset(WithOptions):
 
     def identity(self) -> object:
         return super().identity(), ([], self.inner.digest())  # in the shape that saved states hold
-
-
-def _names(names: Sequence[str] | None) -> tuple[str, ...]:
-    if isinstance(names, str):
-        return (names,)
-    return tuple(names or ())
 
 
 @dataclass

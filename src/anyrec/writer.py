@@ -10,7 +10,8 @@ from typing import Any, NoReturn, Self, cast
 from anyrec.errors import DataError, Error, StorageError, UsageError, with_location, wrap_os_errors
 from anyrec.formats.base import WritableFormat
 from anyrec.formats.registry import formats, naming, sink_for
-from anyrec.opening import given_roles, open_source
+from anyrec.keywords import given_roles
+from anyrec.opening import open_source
 from anyrec.roles import Role
 from anyrec.schema import Key, Options
 from anyrec.storage.local import absolute

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from anyrec.errors import ExistsError, UsageError
-from anyrec.opening import Tables
+from anyrec.keywords import Tables
 from anyrec.roles import Role
 from anyrec.schema import SampleAxis
 from anyrec.sources.base import Source

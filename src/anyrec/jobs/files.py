@@ -36,12 +36,13 @@ from anyrec.imaging.jpeg import decode_error
 from anyrec.jobs.arguments import check_are_fields
 from anyrec.jobs.inputs import Input, Loaded
 from anyrec.jobs.recode import check_same_size, check_same_turn
+from anyrec.keywords import with_choice
 from anyrec.layouts.decide import Choice, ChoiceError, listed
 from anyrec.layouts.names import ALL_SPLITS, is_image, unlike_classes, with_usual_roles
 from anyrec.layouts.patterns import names_of
 from anyrec.layouts.splits import no_such_split, numbered, one_split
 from anyrec.metadata import SIDECAR_SUFFIX
-from anyrec.opening import open_container, with_choice
+from anyrec.opening import open_container
 from anyrec.schema import Absent, Array, Columns, DecodeOptions, Field, Options, Picture
 from anyrec.sources.base import Fields, Source, View, fingerprint
 from anyrec.sources.facts import Origin

@@ -20,7 +20,7 @@ from anyrec.jobs.arguments import OpenOptions
 from anyrec.jobs.exclusions import files_fingerprint
 from anyrec.jobs.inputs import Sources, as_dataset, open_spec
 from anyrec.keys import printable
-from anyrec.opening import open_options
+from anyrec.keywords import open_options
 from anyrec.schema import Array, Options, evenly_spaced
 from anyrec.sources.base import Source
 from anyrec.storage.durable import replacing

@@ -12,7 +12,7 @@ from anyrec.jobs.exclusions import given_exclusions
 from anyrec.jobs.inputs import Sources, open_spec
 from anyrec.jobs.job import WriteReport, run_job
 from anyrec.jobs.plan import output_plan
-from anyrec.opening import reading_options
+from anyrec.keywords import reading_options
 from anyrec.schema import Key
 from anyrec.storage.paths import Location
 

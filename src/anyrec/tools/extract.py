@@ -30,8 +30,8 @@ from anyrec.jobs import arguments
 from anyrec.jobs.arguments import OnError, OpenOptions
 from anyrec.jobs.inputs import Sources, open_spec
 from anyrec.keys import as_bytes, printable
+from anyrec.keywords import open_options
 from anyrec.layouts.names import role_by_name
-from anyrec.opening import open_options
 from anyrec.progress import progress
 from anyrec.roles import spelled
 from anyrec.schema import IMAGE_SUFFIXES, Absent, Field, Key, Kind, Picture, kind_of

@@ -18,8 +18,8 @@ from anyrec.jobs.builder import ShardBuilder
 from anyrec.jobs.job import WriteReport, run_job
 from anyrec.jobs.overlap import neighbours
 from anyrec.jobs.plan import OutputPlan, output_plan
+from anyrec.keywords import given_roles, reading_options
 from anyrec.metadata import Manifest
-from anyrec.opening import given_roles, reading_options
 from anyrec.redaction import url_name
 from anyrec.storage.paths import Location
 from anyrec.storage.urls import is_url

@@ -19,8 +19,9 @@ from anyrec.jobs.inputs import Input, as_dataset, open_spec
 from anyrec.jobs.overlap import is_within
 from anyrec.jobs.plan import plain_location
 from anyrec.keys import as_key
+from anyrec.keywords import open_options
 from anyrec.metadata import SIDECAR_SUFFIX, Manifest, Row
-from anyrec.opening import open_container, open_options
+from anyrec.opening import open_container
 from anyrec.progress import progress
 from anyrec.schema import DecodeOptions, Key, Options, Picture, roles_of
 from anyrec.sources.base import Source, windows

@@ -16,7 +16,7 @@ from anyrec.jobs.arguments import OpenOptions, Shard
 from anyrec.jobs.exclusions import files_fingerprint
 from anyrec.jobs.inputs import OpenSpec, Sources, open_spec
 from anyrec.keys import printable
-from anyrec.opening import open_options
+from anyrec.keywords import open_options
 from anyrec.schema import Options
 from anyrec.sources.base import bad_samples
 from anyrec.storage.file import File
