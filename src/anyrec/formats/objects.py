@@ -8,6 +8,7 @@ import numpy as np
 
 from anyrec.codecs.images import describe, pixels_of
 from anyrec.errors import DataError, UsageError, with_location
+from anyrec.imaging.shapes import as_corners
 from anyrec.layouts.names import HUB_CLASSES
 from anyrec.roles import Boxes
 from anyrec.schema import Array, Columns, DecodeOptions, Field, Options, Picture
@@ -74,11 +75,7 @@ def corners(boxes: Any, given: str = "xyxy") -> Array:
     rows = np.array(boxes, np.float64).reshape(len(boxes), 4)
     if not np.isfinite(rows).all():  # numpy makes NaN of a null
         raise DataError("a box lacks a finite number; correct or remove it")
-    if given == "cxcywh":
-        rows[:, :2] -= rows[:, 2:] / 2
-    if given != "xyxy":
-        rows[:, 2:] += rows[:, :2]
-    return rows.astype(np.float32)
+    return as_corners(rows, given).reshape(-1, 4).astype(np.float32)
 
 
 def size_of(picture: Picture, exif: bool | None) -> list[int]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from anyrec.errors import UsageError
 from anyrec.imaging.canvas import Canvas
-from anyrec.imaging.shapes import WIDEST_ROW, array_of, could_be_geometry, pixel_role, sizes_of
+from anyrec.imaging.shapes import WIDEST_ROW, array_of, as_corners, could_be_geometry, pixel_role, sizes_of
 from anyrec.layouts.names import PER_BOX_FIELDS
 from anyrec.ops import CropResize
 from anyrec.roles import Boxes, Points, Role
@@ -210,11 +210,7 @@ def corners_of(name: str, value: Any, role: Boxes, size: Sequence[int]) -> tuple
         role = replace(role, relative=are_relative([given]))
     if role.relative and (given > LARGEST_RELATIVE).any():
         raise UsageError(f"{name!r} is in pixels here, but from 0 to 1 by its role or in other samples")
-    corners = given.reshape(-1, 2, 2).astype(np.float64)
-    if role.format == "cxcywh":
-        corners[:, 0] -= corners[:, 1] / 2
-    if role.format != "xyxy":
-        corners[:, 1] += corners[:, 0]
+    corners = as_corners(given, role.format)
     if (corners[:, 0] > corners[:, 1]).any():
         raise UsageError(
             f"{name!r} has a box that is no (xmin, ymin, xmax, ymax) when read as {role.format}. "

@@ -153,3 +153,13 @@ def _as_row(value: Any) -> Any:
     if array.ndim == 1 and array.size and array.size % 2 == 0:
         return array.reshape(-1, 2)
     return value
+
+
+def as_corners(boxes: Array, given: str) -> Array:
+    """Return boxes of the given format as [N, 2, 2], their two corners."""
+    corners = boxes.reshape(-1, 2, 2).astype(np.float64)
+    if given == "cxcywh":
+        corners[:, 0] -= corners[:, 1] / 2
+    if given != "xyxy":
+        corners[:, 1] += corners[:, 0]
+    return corners
