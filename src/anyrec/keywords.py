@@ -7,9 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from anyrec.errors import UsageError
-from anyrec.formats.registry import (
-    one_file,
-)
+from anyrec.formats.registry import one_file
 from anyrec.layouts.decide import Choice
 from anyrec.roles import Role, checked
 from anyrec.schema import MODES, Options, SampleAxis
