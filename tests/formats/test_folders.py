@@ -150,3 +150,11 @@ def test_folders_that_are_no_classes_are_refused(tmp_path, folders):
 
 def test_masks_may_be_a_class(tmp_path):
     assert anyrec.open(write_tree(tmp_path / "set", ("mask", "no_mask"))).classes == ["mask", "no_mask"]
+
+
+def test_a_first_open_reads_each_folder_once(tree, monkeypatch):
+    read = []
+    scandir = os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: read.append(folder) or scandir(folder))
+    assert len(anyrec.open(tree)) == 12
+    assert read.count(str(tree / "cat")) == 1

@@ -103,9 +103,9 @@ class Finder:
     def _in_folder(self, folder: str) -> DataFiles:
         if is_plain_tree(folder):
             return DataFiles([self._lister.tree(folder)])
-        names = self._lister.names_in(folder)
-        files.refuse_stores(url_name(folder), names)
-        shelf = Shelf(url_name(folder), [name for name in names if name and not is_litter(name)])
+        walked = self._lister.walk(folder)  # what a loop leads to is either found anyway, or lies outside
+        files.refuse_stores(url_name(folder), walked.names)
+        shelf = Shelf(url_name(folder), [name for name in walked.names if name and not is_litter(name)])
         if not shelf.names:
             raise FormatError(f"{shelf.folder} holds no data file that anyrec reads, and no other files")
         others = [name for name in shelf.names if not is_image(name)]
@@ -116,7 +116,7 @@ class Finder:
             return self._chosen(folder, shelf, data)
         if not all(name.lower().endswith(".zip") for name in named):  # other options may choose those
             mark_as_mixed(folder)
-        return DataFiles([self._lister.tree(folder)])
+        return DataFiles([self._lister.tree(folder, walked)])
 
     def _chosen(self, folder: str, shelf: Shelf, data: list[str]) -> DataFiles:
         split = self._options.split
@@ -164,7 +164,7 @@ class Finder:
     def _refuse_further_datasets(self, folder: str, data: File) -> None:
         names = []
         with suppress(OSError):  # reading a database takes no right to list its folder
-            names = [name for name in self._lister.names_in(folder) if not is_litter(name)]
+            names = [name for name in self._lister.walk(folder).names if not is_litter(name)]
         named = [name for name in names if self._naming.is_data(name) and name != data.basename]
         others = self._further(folder, [data.basename], named)
         if others:

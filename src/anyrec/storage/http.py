@@ -101,10 +101,11 @@ class StrictHttp(HTTPFileSystem):  # type: ignore[misc]
     async def _find(self, path: str, *arguments: Any, **options: Any) -> Any:
         """List a folder. A query is sent with each request, and the names found are then relative to the folder."""
         folder, mark, query = path.partition("?")
-        if not query or options.get("detail"):
+        if not query or not options.get("detail") or options.get("withdirs"):  # the last is a glob
             return await super()._find(path, *arguments, **options)
         _listing_query.set(mark + query)  # for this task only
-        return [name.removeprefix(folder) for name in await super()._find(folder, *arguments, **options)]
+        found = await super()._find(folder, *arguments, **options)
+        return {name.removeprefix(folder): info for name, info in found.items()}
 
     async def _ls_real(self, url: str, detail: bool = True, **options: Any) -> Any:
         try:

@@ -9,12 +9,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import repeat
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
-from anyrec.errors import DataError, FormatError, NotFoundError, StorageError, wrap_os_errors
+from anyrec.errors import FormatError, NotFoundError, StorageError, wrap_os_errors
 from anyrec.storage.file import File
 
 MAX_LINKS = 40  # as many as Linux follows
@@ -264,29 +266,44 @@ def visible_entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
         return [entry for entry in entries if not entry.name.startswith(".")]
 
 
-def walk(
-    root: str, list_folder: Callable[[str], Iterable[os.DirEntry[str]]] = visible_entries, *, skip_loops: bool = False
-) -> Iterator[str]:
-    """Yield the relative path of each file below a folder, depth first. Links are followed.
+@dataclass
+class Walk:
+    """What one pass has found below a folder."""
+
+    names: list[str] = field(default_factory=list)  # the files' relative paths, also those of hidden ones
+    infos: dict[str, Any] = field(default_factory=dict)  # what a server says of each
+    folders: list[str] = field(default_factory=list)  # those that were read on a disk
+    empty: list[str] = field(default_factory=list)  # the relative paths of those that hold only litter
+    loops: list[str] = field(default_factory=list)  # links to folders that contain them, which were not followed
+    started_ns: int = field(default_factory=time.time_ns)
+
+
+def walk(root: str, is_litter: Callable[[str], bool], check_link: Callable[[str], object] = str) -> Walk:
+    """List all files below a folder, but for those in folders that are litter. Links are followed.
 
     A broken link counts as a file, so that no caller loses samples without noticing.
-
-    Args:
-        root: The folder.
-        list_folder: Returns the entries of a folder that are to be visited, in that order.
-        skip_loops: Whether a link to a folder that contains it is passed over. Otherwise it is a DataError.
     """
-
-    def visit(folder: str, prefix: str, ancestors: list[Path]) -> Iterator[str]:
-        for entry in list_folder(folder):
+    found = Walk()
+    waiting = [(root, "", [Path(root).resolve()])]
+    while waiting:
+        folder, prefix, ancestors = waiting.pop()
+        with os.scandir(folder) as listing:
+            entries = list(listing)
+        found.folders.append(folder)
+        if prefix and all(is_litter(entry.name) for entry in entries):
+            found.empty.append(prefix.removesuffix("/"))
+        for entry in entries:
+            if entry.is_symlink():
+                if is_litter(entry.name):  # its target may be out of reach
+                    found.names.append(prefix + entry.name)
+                    continue
+                check_link(entry.path)
             if not entry.is_dir():
-                yield prefix + entry.name
-                continue
-            target = Path(entry.path).resolve()
-            is_loop = any(ancestor.is_relative_to(target) for ancestor in ancestors)
-            if not is_loop:
-                yield from visit(entry.path, f"{prefix}{entry.name}/", [*ancestors, target])
-            elif not skip_loops:
-                raise DataError(f"{entry.path} is a link to a folder that contains it; remove the link")
-
-    return visit(root, "", [Path(root).resolve()])
+                found.names.append(prefix + entry.name)
+            elif not is_litter(entry.name):
+                target = Path(entry.path).resolve()
+                if any(ancestor.is_relative_to(target) for ancestor in ancestors):
+                    found.loops.append(entry.path)
+                else:
+                    waiting.append((entry.path, f"{prefix}{entry.name}/", [*ancestors, target]))
+    return found

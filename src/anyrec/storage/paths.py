@@ -3,9 +3,8 @@
 import glob
 import os
 import re
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -19,7 +18,7 @@ from anyrec.storage.cache import CacheEntry
 from anyrec.storage.cache_folder import discard
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import COMMITS, StorageOptions, file_system, is_http, pinned, with_retries
-from anyrec.storage.local import LocalFile, absolute, is_broken_link, walk
+from anyrec.storage.local import LocalFile, Walk, absolute, is_broken_link, walk
 from anyrec.storage.remote import RemoteFile, info_of, joined_url
 from anyrec.storage.urls import is_url, local_path, restored_url, with_root_replaced
 
@@ -35,13 +34,20 @@ class ImageFolder(File):
     # Given a local folder's files and empty folders, returns those that count.
     choose: Callable[[list[str], list[str]], tuple[list[str], list[str]]] | None = None
 
-    def __init__(self, location: str, storage_options: StorageOptions = None) -> None:
+    def __init__(self, location: str, storage_options: StorageOptions = None, walked: Walk | None = None) -> None:
         self.location = location
         self.name = url_name(location).rstrip("/")
         self.remote = is_url(location)
         self.storage_options = storage_options
         self.size = 0
         self.version = ""
+        self._walked = walked
+
+    def take_walk(self) -> Walk | None:
+        """Hand over the pass that showed it to be a tree. Its names are too many to keep."""
+        walked = self._walked
+        self._walked = None
+        return walked
 
     def _read(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         return [b""] * len(offsets)
@@ -50,14 +56,14 @@ class ImageFolder(File):
         return self.version
 
 
-def cached_listing(folder: str, build: Callable[[], tuple[dict[str, Array], list[str]]]) -> dict[str, Array]:
-    """Return a local folder's listing. `build` gives it with the folders whose times guard it."""
+def cached_listing(folder: str, build: Callable[[], tuple[dict[str, Array], Walk]]) -> dict[str, Array]:
+    """Return a local folder's listing. `build` gives it with the walk, whose folders' times guard it."""
 
     def stamped() -> dict[str, Array]:
-        start = time.time_ns()
-        listing, folders = build()
+        listing, walked = build()
+        folders = sorted(walked.folders)
         stamps = _stamps(folders)
-        if stamps[:, 0].max() > start - SETTLED_NS:  # a further change might leave such a time as it is
+        if stamps[:, 0].max() > walked.started_ns - SETTLED_NS:  # a further change might leave such a time as it is
             stamps[:] = -1
         return listing | {"folders": np.array(folders), "stamps": stamps}
 
@@ -168,9 +174,9 @@ class _Disk:
         """Return the location of a folder, as it is valid from anywhere."""
         return absolute(location)
 
-    def tree(self, folder: str) -> File:
+    def tree(self, folder: str, walked: Walk | None = None) -> File:
         """Return what stands for a folder of loose files."""
-        return ImageFolder(folder)
+        return ImageFolder(folder, None, walked)
 
     def file(self, folder: str, name: str) -> File:
         """Open a file by its path relative to a folder."""
@@ -189,19 +195,9 @@ class _Disk:
         kept = {name for names in aliases.values() for name in _own_names(names)}
         return [file for name, file in by_name.items() if name in kept]
 
-    def names_in(self, folder: str) -> list[str]:
-        """Return the relative paths of the files below a folder."""
-        # What a loop leads to is either found anyway, or lies outside the folder.
-        return list(walk(folder, self._entries, skip_loops=True))
-
-    def _entries(self, folder: str) -> Iterator[os.DirEntry[str]]:
-        """Hidden files stay, since they mark some kinds of store."""
-        with os.scandir(folder) as entries:
-            for entry in list(entries):
-                if entry.is_symlink() and not self._is_litter(entry.name):
-                    self._refuse_broken_link(entry.path)
-                if not (entry.is_dir() and self._is_litter(entry.name)):
-                    yield entry
+    def walk(self, folder: str) -> Walk:
+        """List the files below a folder. Hidden ones stay, since they mark some kinds of store."""
+        return walk(folder, self._is_litter, self._refuse_broken_link)
 
     def _refuse_broken_link(self, path: str) -> None:
         if self._may_be_data(path) and is_broken_link(path):
@@ -277,8 +273,8 @@ class _Server:
     def distinct(self, files: Iterable[File]) -> list[File]:
         return list({file.name: file for file in files}.values())
 
-    def tree(self, folder: str) -> File:
-        return ImageFolder(folder, self._options)
+    def tree(self, folder: str, walked: Walk | None = None) -> File:
+        return ImageFolder(folder, self._options, walked)
 
     def _file_at(self, url: str) -> File | None:
         try:
@@ -289,13 +285,19 @@ class _Server:
             return None
         return RemoteFile(url, info, self._options)
 
-    def names_in(self, folder: str) -> list[str]:
-        system, path = file_system(folder, self._options)
-        root = joined_url(path, "")
-        below = with_retries(folder, lambda: system.find(root), self._options)
-        if not below:
-            raise NotFoundError(f"{url_name(folder)}: no such object or folder; check the URL")
-        return [name.removeprefix(root.rstrip("/")).lstrip("/") for name in below]
+    def walk(self, folder: str) -> Walk:
+        return walk_server(folder, self._options)
+
+
+def walk_server(folder: str, options: StorageOptions) -> Walk:
+    """List the objects below a URL."""
+    system, path = file_system(folder, options)
+    root = joined_url(path, "")
+    below = with_retries(folder, lambda: system.find(root, detail=True), options)
+    if not below:
+        raise NotFoundError(f"{url_name(folder)}: no such object or folder; check the URL")
+    infos = {name.removeprefix(root.rstrip("/")).lstrip("/"): info for name, info in below.items()}
+    return Walk(list(infos), infos)
 
 
 def _is_meant(name: str, pattern_parts: Sequence[str]) -> bool:

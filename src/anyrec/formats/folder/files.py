@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 import xxhash
 
-from anyrec.errors import wrap_os_errors
+from anyrec.errors import DataError, wrap_os_errors
 from anyrec.formats.finding import folders_beside
 from anyrec.formats.listing.rows import WAITING_READS, read_each, read_file, version_of
 from anyrec.formats.members import Members
@@ -17,8 +17,8 @@ from anyrec.layouts.stems import mains_of
 from anyrec.schema import Array, evenly_spaced
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import file_system, with_retries
-from anyrec.storage.local import LocalFile, visible_entries, walk
-from anyrec.storage.paths import ImageFolder, cached_listing
+from anyrec.storage.local import LocalFile, Walk, walk
+from anyrec.storage.paths import ImageFolder, cached_listing, walk_server
 from anyrec.storage.remote import RemoteFile, info_of, joined_url
 from anyrec.threads import Pool
 
@@ -34,31 +34,26 @@ class LooseFiles(Members):
 
     def __init__(self, file: ImageFolder) -> None:
         super().__init__(file)
+        walked = file.take_walk()
         with wrap_os_errors(file.name):
             if file.remote:
-                table = self._list_server()
+                table = self._list_server(walked or walk_server(file.location, file.storage_options))
             elif file.choose:
-                table, _ = self._list_disk()
+                table, _ = self._list_disk(walked)
             else:
-                table = cached_listing(file.location, self._list_disk)
+                table = cached_listing(file.location, lambda: self._list_disk(walked))
         self.keys = ByteKeys(table["blob"], table["bounds"])
         self.empty_folders = table["empty"].tolist()
         file.size = int(table["size"][0])
         file.version = str(table["version"][0])
 
-    def _list_disk(self) -> tuple[dict[str, Array], list[str]]:
+    def _list_disk(self, walked: Walk | None) -> tuple[dict[str, Array], Walk]:
         root = self.file.location
-        folders = []
-        empty: list[str] = []
-
-        def entries(folder: str) -> list[os.DirEntry[str]]:
-            found = [entry for entry in visible_entries(folder) if not is_litter(entry.name)]
-            folders.append(folder)
-            if not found and folder != root:
-                empty.append(os.path.relpath(folder, root))
-            return found
-
-        paths = sorted(walk(root, entries))
+        walked = walked or walk(root, is_litter)
+        if walked.loops:
+            raise DataError(f"{walked.loops[0]} is a link to a folder that contains it; remove the link")
+        paths = _files_in(walked)
+        empty = walked.empty
         if self.file.choose:
             paths, empty = self.file.choose(paths, empty)
         mains = list(mains_of(dict(enumerate(paths))).paths.values())
@@ -66,15 +61,11 @@ class LooseFiles(Members):
         for at in evenly_spaced(len(mains), SIZED_FILES):
             with suppress(OSError):  # reading reports it
                 sizes.append(os.path.getsize(f"{root}/{mains[at]}"))
-        return _table(paths, sorted(empty), sum(sizes) * len(mains) // max(1, len(sizes))), sorted(folders)
+        return _table(paths, sorted(empty), sum(sizes) * len(mains) // max(1, len(sizes))), walked
 
-    def _list_server(self) -> dict[str, Array]:
-        url, options = self.file.location, self.file.storage_options
-        system, path = file_system(url, options)
-        root = joined_url(path, "")
-        found = with_retries(url, lambda: system.find(root, detail=True), options)
-        infos = {name.removeprefix(root.rstrip("/")).lstrip("/"): info for name, info in found.items()}
-        paths = sorted(name for name in infos if name and not name.endswith("/") and not is_litter(name))
+    def _list_server(self, walked: Walk) -> dict[str, Array]:
+        infos = walked.infos
+        paths = _files_in(walked)
         self._remote_version = xxhash.xxh3_64_hexdigest(ascii([infos[name] for name in paths]).encode())
         mains = mains_of(dict(enumerate(paths))).paths.values()
         return _table(paths, [], sum(infos[name]["size"] or 0 for name in mains))
@@ -110,6 +101,10 @@ class LooseFiles(Members):
         if self.file.remote:
             return self._remote_version
         return version_of(map(self._path, range(len(self))))
+
+
+def _files_in(walked: Walk) -> list[str]:
+    return sorted(name for name in walked.names if name and not name.endswith("/") and not is_litter(name))
 
 
 def _table(paths: list[str], empty: list[str], size: int) -> dict[str, Array]:
