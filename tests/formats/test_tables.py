@@ -261,3 +261,24 @@ def test_edited_table_is_read_anew_and_refuses_old_states(tmp_path):
         states.append(loader.state_dict())
     with pytest.raises(anyrec.Error):
         loader.load_state_dict(states[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "wanted"),
+    [
+        ("size", ["1,250", "2,500", "3", "4"], [1.25, 2.5, 3, 4]),
+        ("text", ["1", "2", "3", "4"], ["1", "2", "3", "4"]),
+    ],
+)
+def test_a_table_and_a_list_give_the_same_values(tmp_path, name, cells, wanted):
+    rows = [f"{at}.png\t0,05\t{cell}\n" for at, cell in enumerate(cells)]
+    files = pictures(f"{at}.png" for at in range(4)) | {"rows.tsv": f"path\tweight\t{name}\n" + "".join(rows)}
+    root = write(tmp_path / "set", files)
+    assert values(anyrec.open(root, table="rows.tsv"), name) == wanted
+    assert values(anyrec.open(root / "rows.tsv"), name) == wanted
+
+
+def test_a_point_beside_decimal_commas_is_not_taken_for_a_decimal_mark(tmp_path):
+    table = "path\tweight\tcount\n0.png\t0,05\t1.200\n1.png\t1,5\t2.400\n"
+    root = write(tmp_path / "set", pictures(["0.png", "1.png"]) | {"rows.tsv": table})
+    assert values(anyrec.open(root, table="rows.tsv"), "count") == ["1.200", "2.400"]

@@ -4,7 +4,7 @@ import enum
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from anyrec.errors import DataError
@@ -57,12 +57,12 @@ class CellColumn:
         self._examples: dict[Form, str] = {}
         self._has_fractions = False
 
-    def note(self, cell: str, line: int) -> None:
+    def note(self, cell: str, line: int, times: int = 1) -> None:
         """Count how a cell is spelled."""
         form = self._form(self._ungrouped(cell))
         if form not in self._counts:
             self._examples[form] = f"{cell!r} in line {line}"
-        self._counts[form] += 1
+        self._counts[form] += times
 
     @property
     def holds_numbers(self) -> bool:
@@ -88,20 +88,19 @@ class CellColumn:
             marks.add(",")
         return marks
 
-    def check(self, marks_in_list: Collection[str]) -> None:
-        """Refuse a stray word, and a number whose meaning neither this column nor the rest of the list shows."""
+    def doubt(self, marks_in_list: set[str]) -> str | None:
+        """Name a stray word, or a number whose meaning neither this column nor the rest of the list shows."""
         as_text = f"pass --text {self.name} to keep the column as text"
         if Form.TEXT in self._counts:
-            raise DataError(
-                f"the column {self.name!r} holds numbers, but also {self._examples[Form.TEXT]}. "
-                f"Correct it, or {as_text}"
-            )
-        for form in self._unclear_forms(self.decimal_marks or set(marks_in_list)):
+            stray = self._examples[Form.TEXT]
+            return f"the column {self.name!r} holds numbers, but also {stray}. Correct it, or {as_text}"
+        for form in self._unclear_forms(self.decimal_marks or marks_in_list):
             if form in self._counts:
-                raise DataError(
+                return (
                     f"the marks in {self._examples[form]} may set decimals or thousands apart, or several numbers. "
                     f"Name the list's decimal mark by --decimal . or --decimal , or {as_text}"
                 )
+        return None
 
     def _unclear_forms(self, marks: set[str]) -> Iterator[Form]:
         yield Form.GROUPED
@@ -160,22 +159,23 @@ class CellColumn:
         return _form_of_decimal(text)
 
 
-def values_of(name: str, cells: list[str], lines: Sequence[int], delimiter: str, where: str) -> list[Any]:
-    """Return a whole column's values, with None for empty cells. Where numbers are in doubt, they stay text."""
-    column = CellColumn(name, delimiter, None)
-    distinct = dict(zip(cells, lines, strict=True))
-    for cell, line in distinct.items():
-        column.note(cell, line)
-    parse: Callable[[str], Any] = str
-    try:
-        if column.holds_numbers:
-            column.check(())
-            parse = column.parse
-    except DataError:
-        if name == "label":
-            raise DataError(f"{where}: its labels are numbers, but for {column.oddity}; correct that") from None
-    values = {cell: parse(cell) for cell in distinct if cell.strip()}
-    return list(map(values.get, cells))
+def parsers_of(columns: Iterable[CellColumn], where: str, *, has_options: bool) -> dict[str, Callable[[str], Any]]:
+    """Return the parsers of a list's columns of numbers. One column may show the decimal mark of another.
+
+    A column in doubt is an error if the user has options that settle it. Otherwise it stays text, but for the label.
+    """
+    numeric = [column for column in columns if column.holds_numbers and column.name != "text"]
+    marks = {mark for column in numeric for mark in column.decimal_marks}
+    parsers: dict[str, Callable[[str], Any]] = {}
+    for column in numeric:
+        doubt = column.doubt(marks)
+        if not doubt:
+            parsers[column.name] = column.parse
+        elif has_options:
+            raise DataError(f"{where}: {doubt}")
+        elif column.name == "label":
+            raise DataError(f"{where}: its labels are numbers, but for {column.oddity}; correct that")
+    return parsers
 
 
 def _form_of_decimal(text: str) -> Form:

@@ -15,8 +15,8 @@ from typing import Any, Literal, NamedTuple, TextIO
 import numpy as np
 
 from anyrec.codecs.irheader import EXACT_UP_TO
-from anyrec.errors import DataError, with_location
-from anyrec.formats.listing.columns import CellColumn
+from anyrec.errors import DataError
+from anyrec.formats.listing.columns import CellColumn, parsers_of
 from anyrec.roles import Role
 from anyrec.schema import Key, Options
 
@@ -264,18 +264,8 @@ class Table(Grid):
 
     def parsers(self) -> dict[str, Parser]:
         """Return for each column the function that makes a value of a cell. Call it after the last row."""
-        parsers: dict[str, Parser] = dict.fromkeys(self._fields, str)
-        numeric = [column for column in self._columns if column.holds_numbers]
-        marks: set[str] = set()
-        for column in numeric:
-            marks |= column.decimal_marks
-        for column in numeric:
-            try:
-                column.check(marks)
-            except DataError as error:
-                raise with_location(error, str(self._path)) from None
-            parsers[column.name] = column.parse
-        return parsers
+        texts: dict[str, Parser] = dict.fromkeys(self._fields, str)
+        return texts | parsers_of(self._columns, str(self._path), has_options=True)
 
     def _row(self, line: int, cells: dict[str, str]) -> ListRow:
         path = relative(cells["path"])

@@ -13,8 +13,8 @@ from typing import Any
 
 from anyrec.errors import DataError, wrap_parse_errors
 from anyrec.formats.listing import extracted, lists
-from anyrec.formats.listing.columns import values_of
-from anyrec.formats.listing.lists import BLANKS, FILE_NAME, Grid, Head, ListData, Lst, Spelling
+from anyrec.formats.listing.columns import CellColumn, parsers_of
+from anyrec.formats.listing.lists import BLANKS, FILE_NAME, Grid, Head, ListData, Lst, Parser, Spelling
 from anyrec.layouts.decide import listed
 from anyrec.layouts.names import ALL_SPLITS, HUB_COLUMN, SPLIT_TABLES, is_image
 from anyrec.layouts.splits import meant_splits
@@ -72,14 +72,25 @@ class Sheet:
         """Say where a row is, for messages."""
         return f"{self.content}, line {self.lines[row]}"
 
-    def values(self, name: str, field: str) -> list[Any]:
-        """Return a column's values for a field, with None for those that are missing."""
+    def values(self, fields: Mapping[str, str]) -> dict[str, list[Any]]:
+        """Return the values of the columns that fill these fields, with None for those that are missing."""
         if self.delimiter is None:
-            return self.columns[name]
-        values = values_of(field, self.columns[name], self.lines, self.delimiter, self.content.name)
+            return {name: self.columns[name] for name in fields}
+        noted = [CellColumn(field, self.delimiter, None) for field in fields.values()]
+        for name, column in zip(fields, noted, strict=True):
+            lines = dict(zip(self.columns[name], self.lines, strict=True))
+            for cell, times in Counter(self.columns[name]).items():
+                column.note(cell, lines[cell], times)
+        parsers = parsers_of(noted, self.content.name, has_options=False)
+        as_text: Parser = str
         if extracted.wrote(self.content):
-            return [extracted.unescaped(value) if isinstance(value, str) else value for value in values]
-        return values
+            as_text = extracted.unescaped
+        return {name: _parsed(self.columns[name], parsers.get(field, as_text)) for name, field in fields.items()}
+
+
+def _parsed(cells: list[str], parse: Parser) -> list[Any]:
+    values = {cell: parse(cell) for cell in set(cells) if cell.strip()}
+    return list(map(values.get, cells))
 
 
 def read_sheet(content: ListData, names: Names) -> Sheet:
@@ -311,7 +322,7 @@ class Rows:
         after = [name for name in list(sheet.columns)[list(sheet.columns).index(key) :] if name not in naming]
         lone = after[0] if len(after) == 1 and not sheet.has_header else None
         fields = {name: "label" if name == lone else name for name in sheet.columns if name not in naming}
-        values = {name: sheet.values(name, field) for name, field in fields.items()}
+        values = sheet.values(fields)
         splits = SPLIT_TABLES.get(PurePosixPath(sheet.content.name).stem)
         if splits and len(after) == 1 and set(values[after[0]]) <= set(range(len(splits))):
             values["split"] = [splits[number] for number in values.pop(after[0])]
