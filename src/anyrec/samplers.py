@@ -325,8 +325,7 @@ def _shapes_of(source: Source, field: str) -> Array:
     if not (isinstance(first, Picture) and info.files) or any(origin.has_user_code for origin in info.origins):
         return build()["shapes"]
     options = field, fingerprint(source), first.style
-    version = info.hints.find_version and info.hints.find_version()
-    return CacheEntry("shapes", info.files, options, code=version).arrays(build)["shapes"]
+    return CacheEntry("shapes", info.files, options, code=info.hints.find_version()).arrays(build)["shapes"]
 
 
 def _shape(image: object) -> tuple[int, ...]:

@@ -128,5 +128,5 @@ class _HubObjects(Annotated):
         names = next((named[name] for name in HUB_CLASSES if name in named), ())
         super().__init__(inner, options, read, ["objects"], {"objects": ""}, names, {}, exif=True)
         # The boxes' format is part of the version, as it decides the values.
-        find = inner.info.hints.find_version or str
+        find = inner.info.hints.find_version
         self.info = replace(self.info, hints=replace(inner.info.hints, find_version=lambda: given + find()))

@@ -16,6 +16,7 @@ from anyrec.keys import printable
 from anyrec.layouts.names import splits_of
 from anyrec.schema import Array, Key
 from anyrec.sources.base import Source, fingerprint
+from anyrec.sources.facts import no_version
 
 _GIVEN = "exclude="
 
@@ -39,7 +40,7 @@ def files_fingerprint(source: Source) -> str:
     parts.append(sorted({split for name in names for split in splits_of(name)}))
     if len(source) != sum(origin.samples for origin in origins):  # another view may have as many samples
         parts.append(fingerprint(source))
-    if source.info.hints.find_version:  # a folder's digest has only its files' names
+    if source.info.hints.find_version is not no_version:  # a folder's digest has only its files' names
         parts.append(source.info.hints.find_version())
     return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 

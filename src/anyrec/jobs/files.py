@@ -336,10 +336,9 @@ class _Files(View):
         """Return a value that changes with the list of samples."""
         if self.listed:
             return self.listed.rows.digest, self.listed.entries
-        versions = [file.version for file in self.info.files]
-        if self.info.hints.find_version and not self._is_located:
-            versions.append(self.info.hints.find_version())
-        return versions
+        if self._is_located:
+            return [file.version for file in self.info.files]
+        return self.info.versions()
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         names = fields or list(self.schema)

@@ -278,11 +278,7 @@ class Input:
 
     def plan(self) -> object:
         """Return a value that changes with the list of samples, and with the options that shape one."""
-        versions = [file.version for file in self._source.info.files]
-        find_version = self._source.info.hints.find_version
-        if find_version:
-            versions.append(find_version())
-        return self._spec, fingerprint(self._source), versions
+        return self._spec, fingerprint(self._source), self._source.info.versions()
 
     def version(self, indices: Array) -> object:
         """Return a value that changes with these samples' content, as far as the plan does not."""

@@ -38,6 +38,11 @@ class Origin(NamedTuple):
         return self.files[0]
 
 
+def no_version() -> str:
+    """Stand for `find_version` where the files' own versions show every change."""
+    return ""
+
+
 @dataclass(frozen=True)
 class DialectHints:
     """What a dialect tells `open` about its source. Nothing above `open` needs it."""
@@ -46,7 +51,7 @@ class DialectHints:
     roles: Mapping[str, Role] = field(default_factory=dict)  # for fields whose schema does not say
     group: str | None = None  # the struct whose members are the fields
     sidecars: Sequence[File] = ()  # further files that the samples depend on
-    find_version: Callable[[], str] | None = None  # of the many files that they lie in, which takes a while
+    find_version: Callable[[], str] = no_version  # of the many files that they lie in, which takes a while
     digest: str | None = None  # tells these samples from others, where the data file's own digest does not
     numbers_classes: bool = False  # whether the labels come from names, so that `Options.classes` can renumber them
     follows_table: bool = False  # whether the samples are a table's rows already
@@ -84,7 +89,7 @@ class SourceInfo:
     @classmethod
     def of_all(cls, infos: Sequence["SourceInfo"]) -> Self:
         """Return what holds for several sources together. Classes and tuples depend on how they are joined."""
-        finds = [info.hints.find_version for info in infos if info.hints.find_version]
+        finds = [info.hints.find_version for info in infos if info.hints.find_version is not no_version]
         return cls(
             origins=[origin for info in infos for origin in info.origins],
             keyed=any(info.keyed for info in infos),
@@ -95,7 +100,7 @@ class SourceInfo:
             inferred=_distinct(info.inferred for info in infos),
             maps=[function for info in infos for function in info.maps],
             features={name: feature for info in reversed(infos) for name, feature in info.features.items()},
-            hints=DialectHints(find_version=(lambda: " ".join(find() for find in finds)) if finds else None),
+            hints=DialectHints(find_version=(lambda: " ".join(find() for find in finds)) if finds else no_version),
         )
 
     @property
@@ -134,6 +139,10 @@ class SourceInfo:
     def files(self) -> list[File]:
         """All data files and sidecars."""
         return [file for origin in self.origins for file in origin.files]
+
+    def versions(self) -> list[str]:
+        """Return texts of which one changes whenever a file does. For a folder this takes a while."""
+        return [*(file.version for file in self.files), self.hints.find_version()]
 
 
 @dataclass(frozen=True)

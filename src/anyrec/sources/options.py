@@ -197,13 +197,8 @@ class WithOptions(View):
         if unknown:
             log.warning("the samples are cached anew at each open, as %s has no `version`", unknown[0])
             code["build"] = build_id
-        return CacheEntry(
-            "samples", self.origin.files, self._settings(), root, (code, decoder_versions(), self._content_version())
-        )
-
-    def _content_version(self) -> str | None:
-        find = self._hints.find_version
-        return find and find()
+        versions = code, decoder_versions(), self._hints.find_version()
+        return CacheEntry("samples", self.origin.files, self._settings(), root, versions)
 
     def _settings(self) -> object:
         """Return all that decides the values, but for the files and the code."""

@@ -263,8 +263,7 @@ class Tabled(Selected):
         return self.inner, self._arrays, self._digest, self._files
 
     def _version(self) -> str:
-        find = self.inner.info.hints.find_version or str
-        return self._digest + find()
+        return self._digest + self.inner.info.hints.find_version()
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         wanted = list(self.schema) if fields is None else fields
