@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from anyrec.errors import DataError, UsageError, wrap_os_errors, wrap_parse_errors
 from anyrec.jobs.arguments import absolute_path, named
 from anyrec.keys import printable
-from anyrec.layouts.names import splits_of
 from anyrec.schema import Array, Key
-from anyrec.sources.base import Source, fingerprint
-from anyrec.sources.facts import no_version
+from anyrec.sources.base import Source
+from anyrec.sources.sameness import files_fingerprint
 
 _GIVEN = "exclude="
 
@@ -28,21 +26,6 @@ class Exclusions(NamedTuple):
     samples: list[tuple[Key, int | None]]  # each key, with its position if that is known
     total: int | None = None  # the number of samples in that dataset
     fingerprint: str | None = None
-
-
-def files_fingerprint(source: Source) -> str:
-    """Return what ties a report to its files as they are now, and to the split that was chosen in them."""
-    origins = source.info.origins
-    parts: list[object] = [(origin.samples, origin.data.digest(), origin.data.stamp()) for origin in origins]
-    names = list(source.schema)
-    if len(source):
-        names.append(source.location(0).removeprefix(source.info.data_name))
-    parts.append(sorted({split for name in names for split in splits_of(name)}))
-    if len(source) != sum(origin.samples for origin in origins):  # another view may have as many samples
-        parts.append(fingerprint(source))
-    if source.info.hints.find_version is not no_version:  # a folder's digest has only its files' names
-        parts.append(source.info.hints.find_version())
-    return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
 
 def _from_file(path: Path) -> Exclusions:

@@ -1,12 +1,11 @@
 """The datasets that a command reads, given as locations or already open."""
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from anyrec.codecs.image_files import check_is_whole, jpeg_header
 from anyrec.codecs.images import file_of
@@ -18,14 +17,14 @@ from anyrec.layouts.decide import AmbiguousError, ChoiceError
 from anyrec.layouts.names import main_label
 from anyrec.lazy import cached_property
 from anyrec.opening import files_of, open_source
-from anyrec.roles import Boxes, Points, Role
+from anyrec.roles import Role
 from anyrec.schema import Absent, Array, Columns, Key, Options, Picture, roles_of
-from anyrec.sources.base import Fields, Source, View, each_or_error, fingerprint
+from anyrec.sources.base import Fields, Source, View, each_or_error, fingerprint, taken_apart
 from anyrec.sources.facts import ReadCost
 from anyrec.sources.mapped import Mapped
 from anyrec.sources.options import carried_features
-from anyrec.sources.views import Reopenable, Selected, with_roles
-from anyrec.storage.cache import is_built_in
+from anyrec.sources.sameness import opened_in, view_digest
+from anyrec.sources.views import Selected, with_roles
 from anyrec.storage.file import File
 from anyrec.storage.filesystems import pinned
 from anyrec.storage.paths import Location
@@ -73,7 +72,7 @@ class StoredView(View):
 
 
 def _has_keys_to_keep(view: Source) -> bool:
-    is_selection = any(isinstance(part, np.ndarray) for part in _parts(view))
+    is_selection = any(isinstance(part, np.ndarray) for part in taken_apart(view))
     if view.info.keyed or is_selection:
         return True
     return any(view.key(position) != position for position in range(len(view)))  # a user's own Source may have some
@@ -92,40 +91,6 @@ def _storable_value(value: Any) -> Any:
     if is_pillow(value) or hasattr(value, "__array__"):
         return storable(value)
     return value
-
-
-def opened_in(view: Source | None) -> list[Reopenable]:
-    """Return the result of each call of `open` that a view goes back to."""
-    return [part for part in _parts(view) if isinstance(part, Reopenable)]
-
-
-def view_digest(view: Source) -> str | None:
-    """Return a digest that differs whenever the samples may, or None if a user's code has a part in them."""
-    digest = xxhash.xxh3_128()
-    for part in _parts(view):
-        if isinstance(part, Reopenable) and isinstance(part.recipe.dialect, str | None):
-            versions = [(file.name, file.version) for file in part.info.files]
-            digest.update(ascii((part.recipe.options, part.recipe.dialect, versions)).encode())
-        elif isinstance(part, np.ndarray):
-            digest.update(xxhash.xxh3_128_digest(part.tobytes()))
-        elif isinstance(part, str | int | Boxes | Points | None):
-            digest.update(f"{part!a},".encode())
-        else:
-            return None
-    return digest.hexdigest()
-
-
-def _parts(value: object) -> Iterator[object]:
-    """Take views apart, down to the opened files and to the arguments that made each view."""
-    if isinstance(value, list | tuple):
-        yield len(value)
-        for item in value:
-            yield from _parts(item)
-    elif isinstance(value, Source) and is_built_in(type(value)) and value.parts():
-        yield type(value).__name__
-        yield from _parts(value.parts())
-    else:
-        yield value
 
 
 @dataclass(frozen=True)

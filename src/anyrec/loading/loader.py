@@ -16,7 +16,7 @@ from anyrec.errors import UsageError
 from anyrec.imaging.user_functions import global_generators, restoring
 from anyrec.loading.batches import BatchBuilder, BuiltBatch, Finishing, Tally, TupleBatch
 from anyrec.loading.groups import OpGroups, Ops
-from anyrec.loading.schedule import BatchPlan, EpochSampler, Sampler, Schedule, WorldSize, have_same_samples, resolve
+from anyrec.loading.schedule import BatchPlan, EpochSampler, Sampler, Schedule, WorldSize, resolve
 from anyrec.loading.windows import (
     DEFAULT_WINDOW_BYTES,
     MAX_WINDOW_BYTES,
@@ -28,6 +28,7 @@ from anyrec.loading.windows import (
 )
 from anyrec.ops import Normalize
 from anyrec.sources.base import LIGHT_SAMPLE, blocks_of, window_size
+from anyrec.sources.sameness import have_same_samples
 from anyrec.threads import SERIAL, BufferPool, Pool, in_turn, usable_cores
 
 BATCHES_AHEAD = 3

@@ -12,14 +12,9 @@ import numpy as np
 
 from anyrec.errors import UsageError
 from anyrec.lazy import cached_property
-from anyrec.order import below, hashed, permuted
-from anyrec.schema import Array, evenly_spaced
-from anyrec.sources.base import Source, View, fingerprint
-from anyrec.sources.joins import ConcatSource
-from anyrec.sources.options import WithOptions
-from anyrec.sources.views import Selected
-
-MAX_COMPARED = 1 << 16
+from anyrec.order import below, permuted
+from anyrec.schema import Array
+from anyrec.sources.base import Source, fingerprint
 
 PLANNED_AT_ONCE = 8192
 MAX_TRIES = 100
@@ -36,31 +31,6 @@ LAUNCHERS = (  # (size, rank), the innermost first: torchrun and mpiexec may run
     ("SLURM_NTASKS", "SLURM_PROCID"),
 )
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers the batch script and salloc's shell from here on
-
-
-def have_same_samples(one: Source, other: Source) -> bool:
-    """Compare two sources of one length. A copy of a file counts as that file, and a zip as each of its sides."""
-    if one is other or _includes(one.identity(), other.identity()) or _includes(other.identity(), one.identity()):
-        return True
-    positions = evenly_spaced(len(one), MAX_COMPARED)
-    return np.array_equal(_traced(one, positions), _traced(other, positions))
-
-
-def _includes(whole: object, part: object) -> bool:
-    """A zip's identity is the list of its sides'."""
-    return whole == part or (isinstance(whole, list) and any(_includes(side, part) for side in whole))
-
-
-def _traced(source: Source, positions: Array) -> Array:
-    """Return a number for each position, made of the file that holds the sample and its place there."""
-    if isinstance(source, Selected):
-        return _traced(source.inner, source.indices[positions])
-    if isinstance(source, ConcatSource):
-        shares, order = source.split(positions)
-        return np.concatenate([_traced(part, share) for part, share in shares])[order]
-    if isinstance(source, View) and not isinstance(source, WithOptions):
-        return _traced(source.inner, positions)
-    return hashed(int(fingerprint(source), 16), positions)
 
 
 class Sampler(ABC):

@@ -16,6 +16,7 @@ from anyrec.lazy import cached_property
 from anyrec.progress import progress
 from anyrec.schema import UNDECODED, Absent, Array, Column, Columns, Field, Key, Tile, array_bytes, has_picture_fields
 from anyrec.sources.facts import ReadCost, SourceInfo
+from anyrec.storage.cache import is_built_in
 from anyrec.threads import SERIAL, Pool
 
 _ABSENT = Absent.FIELD  # looking up an enum's member is slow
@@ -404,3 +405,16 @@ def blocks_of(source: Source) -> Array:
 def fingerprint(source: Source) -> str:
     """Return a digest of the source's identity."""
     return xxhash.xxh3_64_hexdigest(repr(source.identity()).encode())
+
+
+def taken_apart(value: object) -> Iterator[object]:
+    """Take views apart, down to the opened files and to the arguments that made each view."""
+    if isinstance(value, list | tuple):
+        yield len(value)
+        for item in value:
+            yield from taken_apart(item)
+    elif isinstance(value, Source) and is_built_in(type(value)) and value.parts():
+        yield type(value).__name__
+        yield from taken_apart(value.parts())
+    else:
+        yield value

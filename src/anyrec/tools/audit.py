@@ -17,12 +17,12 @@ from anyrec.display.pages import render
 from anyrec.errors import UsageError, wrap_os_errors
 from anyrec.jobs import arguments
 from anyrec.jobs.arguments import OpenOptions
-from anyrec.jobs.exclusions import files_fingerprint
 from anyrec.jobs.inputs import Sources, as_dataset, open_spec
 from anyrec.keys import printable
 from anyrec.keywords import open_options
 from anyrec.schema import Array, Options, evenly_spaced
 from anyrec.sources.base import Source
+from anyrec.sources.sameness import files_fingerprint
 from anyrec.storage.durable import replacing
 from anyrec.storage.paths import Location
 from anyrec.tools.pairs import Distances, find_pairs

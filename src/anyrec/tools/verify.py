@@ -13,12 +13,12 @@ from anyrec.formats.registry import container_of, format_of
 from anyrec.formats.variables import Variable, Variables
 from anyrec.jobs import arguments, cluster
 from anyrec.jobs.arguments import OpenOptions, Shard
-from anyrec.jobs.exclusions import files_fingerprint
 from anyrec.jobs.inputs import OpenSpec, Sources, open_spec
 from anyrec.keys import printable
 from anyrec.keywords import open_options
 from anyrec.schema import Options
 from anyrec.sources.base import bad_samples
+from anyrec.sources.sameness import files_fingerprint
 from anyrec.storage.file import File
 from anyrec.threads import Pool
 
