@@ -39,7 +39,7 @@ from anyrec.layouts.splits import numbered_alike
 from anyrec.metadata import NATIVE_DIALECT, VERSION, Metadata
 from anyrec.roles import Role
 from anyrec.schema import Options, SampleAxis
-from anyrec.sources.base import Source
+from anyrec.sources.base import Source, digest_of
 from anyrec.sources.cache import cached
 from anyrec.sources.facts import Origin
 from anyrec.sources.joins import ConcatSource
@@ -399,7 +399,7 @@ class _OpenedSubset(WithOptions):
     inner: Selected
 
     def identity(self) -> object:
-        return super().identity(), ([], self.inner.digest())  # in the shape that saved states hold
+        return super().identity(), ([], digest_of([self.inner.indices]))  # in the shape that saved states hold
 
 
 @dataclass

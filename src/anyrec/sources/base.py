@@ -1,7 +1,7 @@
 """Defines `Source`, the contract between the formats and everything above them, and the passes over one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, SupportsIndex, TypeVar
 
@@ -349,7 +349,13 @@ class Source(ABC):
 
 
 class View(Source):
-    """A source that is another in all that it does not override."""
+    """A source that is another in all that it does not override.
+
+    It says what it is by `parts`, with `inner` first, and by `rearranges`. Its pickle, its identity and a job's digest
+    follow from those.
+    """
+
+    rearranges = False  # whether a position stands for anything but the inner source's sample there
 
     def __init__(self, inner: Source) -> None:
         self.inner = inner
@@ -385,7 +391,10 @@ class View(Source):
         return self.inner.location(position)
 
     def identity(self) -> object:
-        return self.inner.identity()
+        if not self.rearranges:
+            return self.inner.identity()
+        arguments = chain.from_iterable(map(taken_apart, self.parts()[1:]))
+        return self.inner.identity(), digest_of(arguments)
 
     def blocks(self) -> Array | None:
         return self.inner.blocks()
@@ -418,3 +427,14 @@ def taken_apart(value: object) -> Iterator[object]:
         yield from taken_apart(value.parts())
     else:
         yield value
+
+
+def digest_of(values: Iterable[object]) -> str:
+    """Return a digest of arrays and plain values. Saved states hold it, so it may never change."""
+    digest = xxhash.xxh3_64()
+    for value in values:
+        if isinstance(value, np.ndarray):
+            digest.update(value.tobytes())
+        else:
+            digest.update(f"{value!a},".encode())
+    return digest.hexdigest()

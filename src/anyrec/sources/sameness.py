@@ -10,7 +10,7 @@ from anyrec.layouts.names import splits_of
 from anyrec.order import hashed
 from anyrec.roles import Boxes, Points
 from anyrec.schema import Array, evenly_spaced
-from anyrec.sources.base import Source, View, fingerprint, taken_apart
+from anyrec.sources.base import Source, View, digest_of, fingerprint, taken_apart
 from anyrec.sources.facts import no_version
 from anyrec.sources.joins import ConcatSource
 from anyrec.sources.options import WithOptions
@@ -39,7 +39,7 @@ def _traced(source: Source, positions: Array) -> Array:
     if isinstance(source, ConcatSource):
         shares, order = source.split(positions)
         return np.concatenate([_traced(part, share) for part, share in shares])[order]
-    if isinstance(source, View) and not isinstance(source, WithOptions):
+    if isinstance(source, View) and not (source.rearranges or isinstance(source, WithOptions)):
         return _traced(source.inner, positions)
     return hashed(int(fingerprint(source), 16), positions)
 
@@ -65,16 +65,12 @@ def opened_in(view: Source | None) -> list[Reopenable]:
 
 
 def view_digest(view: Source) -> str | None:
-    """Return a digest that differs whenever the samples may, or None if a user's code has a part in them."""
-    digest = xxhash.xxh3_128()
+    """Return a digest of how a view is made of its files, or None if a user's code has a part in it."""
+    parts = []
     for part in taken_apart(view):
         if isinstance(part, Reopenable) and isinstance(part.recipe.dialect, str | None):
-            versions = [(file.name, file.version) for file in part.info.files]
-            digest.update(ascii((part.recipe.options, part.recipe.dialect, versions)).encode())
-        elif isinstance(part, np.ndarray):
-            digest.update(xxhash.xxh3_128_digest(part.tobytes()))
-        elif isinstance(part, str | int | Boxes | Points | None):
-            digest.update(f"{part!a},".encode())
-        else:
+            part = part.recipe.options, part.recipe.dialect, [file.name for file in part.info.files]
+        elif not isinstance(part, np.ndarray | str | int | float | Boxes | Points | None):
             return None
-    return digest.hexdigest()
+        parts.append(part)
+    return digest_of(parts)

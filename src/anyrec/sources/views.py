@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
-import xxhash
 
 from anyrec.errors import DataError, StorageError, UsageError
 from anyrec.imaging.stacking import stack
@@ -27,6 +26,8 @@ PROBES = 32
 
 class Selected(View):
     """The samples at some positions of a source, in that order."""
+
+    rearranges = True
 
     def __init__(self, inner: Source, indices: Array) -> None:
         super().__init__(inner)
@@ -62,16 +63,9 @@ class Selected(View):
     def location(self, position: int) -> str:
         return self.inner.location(int(self.indices[position]))
 
-    def identity(self) -> object:
-        return self.inner.identity(), self.digest()
-
     def blocks(self) -> Array | None:
         owners = blocks_of(self.inner).searchsorted(self.indices, "right")
         return np.append(np.flatnonzero(np.diff(owners, prepend=-1)), len(self))
-
-    def digest(self) -> str:
-        """Return a digest of which samples are selected."""
-        return xxhash.xxh3_64_hexdigest(self.indices.tobytes())
 
 
 class Tupled(View):

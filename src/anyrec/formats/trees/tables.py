@@ -21,7 +21,7 @@ from anyrec.layouts.names import ALL_SPLITS, DOCUMENT_SUFFIXES, HUB_COLUMN, HUB_
 from anyrec.layouts.splits import is_meant, no_such_split, places_of, split_names, subfolders, training_first
 from anyrec.layouts.stems import archive_folder, mains_of, stem_of
 from anyrec.schema import Absent, Array, Column, Columns, Field, Options, field_of
-from anyrec.sources.base import Fields, Source, fingerprint
+from anyrec.sources.base import Fields, Source, digest_of, fingerprint
 from anyrec.sources.facts import SourceInfo
 from anyrec.sources.views import Selected
 from anyrec.storage.cache import CacheEntry
@@ -110,7 +110,7 @@ class NotHeldOut(Selected):
         held_out = [file for table in tables for file in Rows([table], names).all_files()]
         is_held_out = np.isin([own for own in tree.rows_by_field().values() if own is not None], held_out).any(axis=0)
         super().__init__(tree, np.flatnonzero(~is_held_out))
-        digest = self.digest() + (tree.info.hints.digest or members.file.digest())
+        digest = digest_of([self.indices]) + (tree.info.hints.digest or members.file.digest())
         self.info = replace(tree.info, hints=replace(tree.info.hints, digest=digest), split=split)
 
 
