@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,7 +48,7 @@ def open_options(
         index = one_file(index, storage_options).location
     return Options(
         index=index,
-        fields=_names(fields) or None,
+        fields=names("fields=", fields) or None,
         mode=mode,
         roles=tuple(given_roles(roles, masks).items()),
         exif=exif,
@@ -56,7 +56,7 @@ def open_options(
         pattern=pattern,
         split=split,
         table=tuple(locations_of(table or ())),
-        allow=_names(allow),
+        allow=names("allow=", allow),
         checksums=checksums,
         storage_options=storage_options and dict(storage_options),
     )
@@ -80,7 +80,7 @@ def given_roles(roles: Mapping[str, Role] | None, masks: Sequence[str]) -> dict[
     """Return `roles=` and its short form `masks=` as one mapping."""
     if not isinstance(roles, Mapping | None):
         raise UsageError(f'roles is a dict such as {{"gt": "mask"}}, not {roles!r}')
-    given = {**dict.fromkeys(_names(masks), "mask"), **(roles or {})}
+    given = {**dict.fromkeys(names("masks=", masks), "mask"), **(roles or {})}
     return {name: checked(name, role) for name, role in given.items()}
 
 
@@ -91,7 +91,14 @@ def locations_of(source: Location | Sequence[Location]) -> list[str]:
     return [os.fspath(location) for location in source]
 
 
-def _names(names: Sequence[str] | None) -> tuple[str, ...]:
-    if isinstance(names, str):
-        return (names,)
-    return tuple(names or ())
+def names(keyword: str, value: Any) -> tuple[str, ...]:
+    """Return a list of names as a tuple. A lone str is one name."""
+    if value is None:
+        return ()
+    if isinstance(value, str):
+        return (value,)
+    if isinstance(value, Iterable):
+        found = tuple(value)
+        if all(isinstance(name, str) for name in found):
+            return found
+    raise UsageError(f"{keyword} takes a name or a list of names, not {value!r}")

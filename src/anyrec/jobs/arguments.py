@@ -117,19 +117,6 @@ def skips_errors(on_error: OnError) -> bool:
     return on_error == "skip"
 
 
-def names(keyword: str, value: Any) -> tuple[str, ...]:
-    """Return a list of names as a tuple. A lone str is one name."""
-    if value is None:
-        return ()
-    if isinstance(value, str):
-        return (value,)
-    if isinstance(value, Iterable):
-        found = tuple(value)
-        if all(isinstance(name, str) for name in found):
-            return found
-    raise UsageError(f"{named(keyword)} takes a name or a list of names, not {value!r}")
-
-
 def absolute(location: Location, what: str = "a location") -> str:
     """Return a path or URL that means the same to other machines and later runs, which may start in another folder."""
     if not isinstance(location, str | os.PathLike):

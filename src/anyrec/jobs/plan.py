@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anyrec import keywords
 from anyrec.codecs.images import ENCODINGS
 from anyrec.errors import DataError, NotFoundError, UsageError
 from anyrec.formats.registry import manifest_at, naming, one_file, sink_for
@@ -131,7 +132,7 @@ def output_plan(dest: Location, options: arguments.WriteOptions) -> OutputPlan:
         quality=arguments.count("quality", options.get("quality"), MAX_QUALITY),
         encoding=encoding,
         color=options.get("color"),
-        independent=arguments.names("independent", options.get("independent")),
+        independent=keywords.names(arguments.named("independent"), options.get("independent")),
     )
     content = Treatment(
         dialect=options.get("dialect"),

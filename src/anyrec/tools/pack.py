@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Unpack
 
+from anyrec import keywords
 from anyrec.advice import advises
 from anyrec.dataset import Dataset
 from anyrec.errors import DataError, FormatError, UsageError
@@ -87,8 +88,8 @@ def pack(
         raise UsageError("only files are packed; anyrec.convert takes a Dataset")
     plan = output_plan(dest, options)
     given = arguments.for_reading(options)
-    fields = arguments.names("fields", given.pop("fields", None))
-    roles = given_roles(given.pop("roles", None), arguments.names("masks", given.pop("masks", ())))
+    fields = keywords.names(arguments.named("fields"), given.pop("fields", None))
+    roles = given_roles(given.pop("roles", None), given.pop("masks", ()))
     known_classes = _known_classes(plan, classes_from)
     arguments.check_choice("decimal", decimal, (None, ".", ","))
     arguments.check_choice("quotes", quotes, (None, "keep", "strip"))
@@ -100,8 +101,8 @@ def pack(
         field=field,
         companions=_companions(with_),
         roles=roles,
-        suffixes=tuple(f".{suffix.lower().lstrip('.')}" for suffix in arguments.names("exts", exts)),
-        spelling=Spelling(arguments.names("text", text), decimal, quotes),
+        suffixes=tuple(f".{suffix.lower().lstrip('.')}" for suffix in keywords.names(arguments.named("exts"), exts)),
+        spelling=Spelling(keywords.names(arguments.named("text"), text), decimal, quotes),
         fields=fields,
         options=replace(reading_options(given), as_stored=True),
         mix_splits=mix_splits,
