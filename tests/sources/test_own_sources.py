@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import anyrec
+from anyrec.sources.base import View
 from anyrec.threads import SERIAL
 from tests.helpers import assert_same, picture_file
 
@@ -65,3 +66,32 @@ def test_an_unpickled_builder_makes_the_loaders_batches(numbered, in_a_file):
     built = [builder.build(plan, SERIAL).batch for plan in loader._schedule.begin()]
     assert_same(built, list(loader))
     assert bool(loader.skipped) != in_a_file
+
+
+class Rolled(View):
+    rearranges = True
+
+    def __init__(self, inner, by):
+        super().__init__(inner)
+        self.by = by
+
+    def parts(self):
+        return self.inner, self.by
+
+    def fetch(self, positions, fields, pool):
+        return self.inner.fetch((positions + self.by) % len(self), fields, pool)
+
+
+def test_a_view_is_told_from_others_by_its_parts(numbered):
+    ds = numbered(6)
+    rolled = anyrec.Dataset(Rolled(ds.source, 1))
+    sampler = anyrec.samplers.Weighted(rolled, np.ones(6))
+    state = anyrec.Loader(rolled, 2).state_dict()
+    same = pickle.loads(pickle.dumps(rolled))
+    anyrec.Loader(same[:], 2, sampler=sampler)
+    anyrec.Loader(same, 2).load_state_dict(state)
+    for other in ds, anyrec.Dataset(Rolled(ds.source, 2)):
+        with pytest.raises(anyrec.UsageError, match="made for other samples"):
+            anyrec.Loader(other, 2, sampler=sampler)
+        with pytest.raises(anyrec.UsageError, match="another dataset"):
+            anyrec.Loader(other, 2).load_state_dict(state)
