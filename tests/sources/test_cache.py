@@ -145,3 +145,14 @@ def test_numbers_keep_their_type_beside_a_bad_sample(tmp_path):
     plain, cached = anyrec.open(path)[1:], anyrec.open(path, cache=True)[1:]
     assert_same(list(cached), list(plain))
     assert_same(batches(cached), batches(plain))
+
+
+def test_a_column_follows_an_edit_of_one_file_in_a_folder(tmp_path):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    for at in range(3):
+        (folder / f"{at}.png").write_bytes(picture_file(at))
+        (folder / f"{at}.cls").write_text(str(at))
+    assert anyrec.open(folder).column("label").tolist() == [0, 1, 2]
+    (folder / "1.cls").write_text("17")
+    assert anyrec.open(folder).column("label").tolist() == [0, 17, 2]

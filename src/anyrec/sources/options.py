@@ -251,6 +251,9 @@ class WithOptions(View):
         code = self._user_code()
         if self.schema[field].kind != "number" or None in code.values():
             return read_column(self, field, pool)
+        is_from_names = field == "label" and self._hints.numbers_classes and self.info.classes
+        if not is_from_names:  # which spares a look at every file of class folders
+            code["content"] = self._hints.find_version()
         entry = CacheEntry("column", self.origin.files, (field, self._settings()), code=code)
         read = cache(partial(read_column, self, field, pool))
 
