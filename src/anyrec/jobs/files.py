@@ -114,9 +114,7 @@ def _members(spec: PackSpec) -> Members:
                 f"the folders of {spec.source} are fields that `anyrec extract` wrote, not classes. "
                 f"Pack {spec.source / extracted.TABLE}, or one of the folders"
             )
-        folder = ImageFolder(str(spec.source))
-        folder.choose = partial(_chosen, spec)
-        container = container_of(folder)
+        container = container_of(ImageFolder(str(spec.source), choose=partial(_chosen, spec)))
     else:
         container = container_of(uncompressed(one_file(spec.source)))
     if not isinstance(container, Members) or read_metadata(container):

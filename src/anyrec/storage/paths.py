@@ -26,21 +26,27 @@ SETTLED_NS = 2 * 10**9
 
 Location = str | os.PathLike[str]
 NameTest = Callable[[str], bool]
+# Given a local folder's files and empty folders, returns those that count.
+Choose = Callable[[list[str], list[str]], tuple[list[str], list[str]]]
 
 
 class ImageFolder(File):
     """It has no bytes of its own. Its format sets `version` and `size` once it has listed the files."""
 
-    # Given a local folder's files and empty folders, returns those that count.
-    choose: Callable[[list[str], list[str]], tuple[list[str], list[str]]] | None = None
-
-    def __init__(self, location: str, storage_options: StorageOptions = None, walked: Walk | None = None) -> None:
+    def __init__(
+        self,
+        location: str,
+        storage_options: StorageOptions = None,
+        walked: Walk | None = None,
+        choose: Choose | None = None,
+    ) -> None:
         self.location = location
         self.name = url_name(location).rstrip("/")
         self.remote = is_url(location)
         self.storage_options = storage_options
         self.size = 0
         self.version = ""
+        self.choose = choose
         self._walked = walked
 
     def take_walk(self) -> Walk | None:
