@@ -1,7 +1,6 @@
 """Gives batches as torch tensors, and anyrec's orders for torch's own DataLoader."""
 
 import ctypes
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -18,6 +17,7 @@ from anyrec.loading.groups import Ops
 from anyrec.loading.windows import DEFAULT_WINDOW_BYTES
 from anyrec.ops import Normalize
 from anyrec.schema import Array
+from anyrec.storage import workarounds
 
 try:
     import torch
@@ -290,8 +290,9 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         self._leave_sharding_to_accelerate()
-        if not self._has_state:
-            self._follow_lightning()
+        epoch = workarounds.epoch_that_lightning_starts()
+        if epoch is not None and not self._has_state:
+            self.set_epoch(epoch)
         for number, step in enumerate(self._schedule.begin()):
             *others, last = step.positions.tolist()
             yield from others
@@ -302,15 +303,8 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
             yield last
         self._just_restored = False
 
-    def _follow_lightning(self) -> None:
-        """A resumed Lightning starts a DataLoader's workers, which draw at once, before it calls `set_epoch`."""
-        loop = _caller(".loops.fit_loop", "_FitLoop.setup_data")
-        if loop is not None:
-            self.set_epoch(loop.epoch_progress.current.processed)
-
     def _leave_sharding_to_accelerate(self) -> None:
-        """It wraps any sampler, without telling it, and keeps only its own rank's batches."""
-        if _caller("accelerate.data_loader", "BatchSamplerShard.") is not None:
+        if workarounds.is_sharded_by_accelerate():
             self._schedule.stop_sharding()
 
     def set_epoch(self, epoch: int) -> None:
@@ -339,20 +333,6 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         # StatefulDataLoader restores when it is iterated, which is after the loop has called `set_epoch`.
         if self._chosen_epoch == state["epoch"]:
             self._schedule.set_epoch(state["epoch"])
-
-
-def _caller(module: str, method: str) -> Any:
-    """Return the object whose method, by the end of its module's name and the start of its own, has led here.
-
-    Lightning starts a DataLoader before it sets the restored epoch, and accelerate does not tell a sampler that it
-    shards it. Their public hooks need the user's help, without which an order would repeat or be sharded twice.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_qualname.startswith(method) and frame.f_globals.get("__name__", "").endswith(module):
-            return frame.f_locals.get("self")
-        frame = frame.f_back
-    return None
 
 
 def _as_tensor(array: Array) -> Any:

@@ -5,6 +5,7 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import anyrec
+from anyrec.storage import workarounds
 
 lightning = pytest.importorskip("lightning")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]  # Lightning has advice on every small run
@@ -106,3 +107,14 @@ def test_sharded_validation_follows_a_sanity_check_and_keeps_its_padding(fit):
 
 def test_overfitting_takes_the_loader(fit):
     assert len(fit(own_loader, overfit_batches=1).seen) == 3
+
+
+def test_lightning_still_starts_loaders_where_the_workaround_looks(fit):
+    epochs = []
+
+    def make(ds):
+        epochs.append(workarounds.epoch_that_lightning_starts())
+        return own_loader(ds)
+
+    fit(make, reload_dataloaders_every_n_epochs=1)
+    assert epochs == [0, 1, 2]

@@ -1,12 +1,13 @@
-"""Cures hangs and crashes that other libraries cause, often by their private names. Each names its upstream cause.
+"""Cures other libraries' hangs, crashes and wrong orders, often by their private names. Each names its upstream cause.
 
-`tests/storage/test_stalls.py`, `test_worker_starts.py` and `test_urls.py` fail without them.
+`test_stalls.py`, `test_worker_starts.py`, `test_urls.py`, `test_lightning.py` and `test_frameworks.py` fail without.
 """
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  Its hook has to run after ours, since a remote read needs its lock.
 import gc
 import importlib
+import inspect
 import logging  # noqa: F401  Its hook has to run after ours, since imports need its lock.
 import os
 import selectors
@@ -208,3 +209,34 @@ def read_unbuffered(system: Any, path: str, start: int, end: int) -> bytes:
             stream.cache = BaseCache(stream.blocksize, stream._fetch_range, stream.size)
         stream.seek(start)
         return bytes(stream.read(end - start))
+
+
+def epoch_that_lightning_starts() -> int | None:
+    """Return the epoch for which Lightning is starting a DataLoader, if that has led here.
+
+    Its `setup_data` asks for the loader and iterates it with no hook in between, and `set_epoch` comes later. Workers
+    draw at once, so a resumed run would repeat the order of epoch 0.
+    """
+    loop = _caller(".loops.fit_loop", "_FitLoop.setup_data")
+    if loop is None:
+        return None
+    return int(loop.epoch_progress.current.processed)
+
+
+def is_sharded_by_accelerate() -> bool:
+    """Tell whether the caller is accelerate's wrapper, which keeps only its own rank's batches of a sampler.
+
+    `prepare` wraps even a DistributedSampler, and tells it nothing, so a sharded order would be sharded again. That
+    accelerate is in use proves nothing, as a DataLoader need not be prepared.
+    """
+    return _caller("accelerate.data_loader", "BatchSamplerShard.") is not None
+
+
+def _caller(module: str, method: str) -> Any:
+    """Return the object whose method, by the end of its module's name and the start of its own, has led here."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_qualname.startswith(method) and frame.f_globals.get("__name__", "").endswith(module):
+            return frame.f_locals.get("self")
+        frame = frame.f_back
+    return None
