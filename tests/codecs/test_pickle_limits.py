@@ -1,5 +1,7 @@
 """Both unpicklers keep to the limits, and the quick one declines a pickle or gives the careful one's value."""
 
+import collections
+import io
 import os
 import pickle
 import pickletools
@@ -10,7 +12,7 @@ import numpy as np
 import pytest
 
 import anyrec
-from anyrec.codecs import quick_unpickle, unpickle
+from anyrec.codecs import quick_unpickle, unpickle, values
 from tests.helpers import assert_same, write_lmdb
 
 ROUNDS = int(os.environ.get("ANYREC_PICKLE_ROUNDS", "150"))
@@ -62,6 +64,46 @@ def test_the_pickles_in_one_record_share_its_limit(tmp_path):
     objects = {"nd": True, "type": "|O", "kind": "O", "data": pickle.dumps(np.array([MEGABYTE] * 200, object))}
     with pytest.raises(anyrec.DataError, match="past the limit"):
         read(tmp_path, msgpack.packb({"a": objects, "b": objects}))
+
+
+def test_the_pickles_in_one_npz_value_share_its_limit():
+    def saved(*arrays):
+        stream = io.BytesIO()
+        np.savez_compressed(stream, *arrays)
+        return stream.getvalue()
+
+    objects = np.array([MEGABYTE] * 200, object)
+    assert len(values.from_npz(saved(objects, np.full(300_000, None)))["arr_1"]) == 300_000
+    with pytest.raises(anyrec.DataError, match="past the limit"):
+        values.from_npz(saved(objects, objects))
+
+
+@pytest.mark.parametrize("change", [b"K\0K\7s", b"(K\0K\7u", b"NK\7s", b"]K\0aK\7s", b"K\7a", b"(K\7e"])
+@pytest.mark.parametrize("kind", [np.array, bytearray])
+@pytest.mark.parametrize("size", [3, 70_000])
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_a_pickle_cannot_alter_an_array(tmp_path, change, kind, size, protocol):
+    data = pickle.dumps(kind(np.zeros(size, "u1")), protocol)[:-1] + change + b"."
+    with pytest.raises(anyrec.DataError, match="tries to alter"):
+        read(tmp_path, data)
+
+
+@pytest.mark.parametrize("change", [b"K\0K\7s", b"(K\0K\7u", b"(u(K\0K\7u"])
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_a_pickle_cannot_alter_an_array_in_a_record(tmp_path, change, protocol):
+    data = pickle.dumps({"label": 1, "x": np.zeros(3)}, protocol)[:-2] + change + b"u."
+    with pytest.raises(anyrec.DataError, match="tries to alter"):
+        read(tmp_path, data)
+
+
+def test_a_pickle_cannot_fill_a_slice_of_a_list(tmp_path):
+    with pytest.raises(anyrec.DataError, match="tries to alter a list"):
+        read(tmp_path, b"\x80\x03]cbuiltins\nslice\nN\x85Rcbuiltins\nrange\nK\x09\x85Rs.")
+
+
+def test_an_allowed_container_is_filled():
+    queue = collections.deque([1, 2])
+    assert unpickle.loads(pickle.dumps(queue), ["collections.deque"]) == queue
 
 
 def some_value(draw, made, depth=0):

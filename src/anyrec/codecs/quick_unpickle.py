@@ -6,6 +6,8 @@ Ordinary are numbers, strings, lists, tuples, dicts and numpy's arrays of number
 - Calls and BUILD occur only in the exact sequences that numpy writes, so no object gets a crafted state.
 - Hashing is cheap. A costly key needs a dict, a nested tuple and a reference, so each scan admits only two of these.
 
+Where the scan cannot tell what an opcode assigns or appends to, a rehearsal shows that it is no array or bytearray.
+
 Whatever this declines or fails on goes to the careful unpickler, which alone decides what is an error.
 """
 
@@ -25,6 +27,7 @@ Without: TypeAlias = Literal["tuples", "dicts", "references", "nested tuples"]
 DECLINED = object()
 RUN = 4096  # opcodes that one match takes, which bounds its memory
 MAX_NESTING_BYTES = 8 << 10  # of opcodes that may nest a key, whose hash recurses in C
+UNFRAMED_BYTES = 64 << 10  # pickle writes a value of this size between its frames
 _PLAIN_CODE = re.compile(r"[biufc]\d{1,2}").fullmatch
 
 
@@ -89,6 +92,7 @@ _FEATURES: dict[Without, bytes] = {
     "references": _GET,
     "dicts": rb"[su]|}" + _PUT,
 }
+_BYTEARRAY = pickle.BYTEARRAY8[0]
 _LENGTH_BYTES = {ord("B"): 4, ord("X"): 4, ord("T"): 4, 0x96: 8, 0x8C: 1, ord("C"): 1, ord("U"): 1}
 
 
@@ -97,9 +101,14 @@ class _Scan(NamedTuple):
 
     without: Without
     with_numpy: bool
+    sees_targets: bool = False  # it admits no SETITEM, and marks only right after a list or a dict
 
 
-_order = [_Scan(without, with_numpy) for with_numpy in (False, True) for without in get_args(Without)]
+_order = [
+    *(_Scan(without, with_numpy=False) for without in get_args(Without)),
+    _Scan("nested tuples", with_numpy=True, sees_targets=True),
+    *(_Scan(without, with_numpy=True) for without in get_args(Without)),
+]
 
 
 @cache
@@ -109,8 +118,11 @@ def _scanner(scan: _Scan, kind: int | None) -> Any:
     opcodes = [b"M.." * 8, b"K." * 8, b"G.{8}" * 4, b"h.h.h.h.(?=h.h.)"]  # which spare long lists most rounds
     if without == "nested tuples":  # one of plain values is cheap to hash
         opcodes.append(_ATOM + _any(rb"\x85", _ATOM + _any(rb"\x86", _ATOM + rb"\x87")) + _PUT)
-    opcodes += [_ATOM, rb"[ea\x94]|q.|r..\0\0|\]" + _PUT, _MARK, _FRAME]
-    opcodes += [pattern for feature, pattern in _FEATURES.items() if feature not in without]
+    if scan.sees_targets:
+        opcodes += [_ATOM, rb"[]}e]%s(?:%s)?" % (_PUT, _MARK), rb"[au\x94]|q.|r..\0\0", _GET, _FRAME]
+    else:
+        opcodes += [_ATOM, rb"[ea\x94]|q.|r..\0\0|\]" + _PUT, _MARK, _FRAME]
+        opcodes += [pattern for feature, pattern in _FEATURES.items() if feature not in without]
     # Repeats are lazy, so that an array is tried before its first opcodes are taken for plain ones.
     calls = rb"(?=[hjc]|\x8c[\x12-\x16]numpy)(?:%s()|%s()|%s())" % (_ARRAY, _BUFFER, _SCALAR)
     if not scan.with_numpy:
@@ -121,11 +133,13 @@ def _scanner(scan: _Scan, kind: int | None) -> Any:
     return re.compile(_ENDS.get(kind or 0, b"") + run, re.DOTALL).match
 
 
-def _scanned(data: bytes, scan: _Scan) -> tuple[bool, int] | None:
-    """Return whether an ordinary pickle calls numpy and the size of its long values, or None for any other."""
+def _scanned(data: bytes, scan: _Scan) -> tuple[bool, int, bytes] | None:
+    """Return whether an ordinary pickle calls numpy, the size of its long values and what to rehearse, or None."""
     last = len(data) - 1
     has_calls = False
+    has_bytearrays = False
     skipped = 0
+    swaps: list[tuple[int, int, bytes]] = []
     kind = None
     at = 2
     while found := _scanner(scan, kind)(data, at):
@@ -139,16 +153,36 @@ def _scanned(data: bytes, scan: _Scan) -> tuple[bool, int] | None:
         elif at == last:
             if scan.without == "references" and last - skipped > MAX_NESTING_BYTES:
                 return None
-            return has_calls, skipped
+            if has_bytearrays or (has_calls and scan.without != "dicts" and not scan.sees_targets):
+                return has_calls, skipped, _swapped(data, swaps)
+            return has_calls, skipped, b""
         width = _LENGTH_BYTES.get(data[at])
         if width is None:
             return None
         size = int.from_bytes(data[at + 1 : at + 1 + width], "little")
         skipped += size
-        at += 1 + width + size
+        end = at + 1 + width + size
+        is_bytearray = data[at] == _BYTEARRAY
+        if is_bytearray and not kind:  # one that an array lies in cannot grow
+            has_bytearrays = True
+        if size >= UNFRAMED_BYTES:
+            swaps.append((at, end, pickle.NONE))  # which spares the rehearsal a copy
+        elif is_bytearray:
+            swaps.append((at, at + 1, pickle.BINBYTES8))
+        at = end
         if at > last:
             return None
     return None
+
+
+def _swapped(data: bytes, swaps: list[tuple[int, int, bytes]]) -> bytes:
+    """Return the pickle with an opcode in place of each of these ranges."""
+    parts: list[bytes] = []
+    at = 0
+    for start, end, opcode in swaps:
+        parts += data[at:start], opcode
+        at = end
+    return b"".join([*parts, data[at:]])
 
 
 def _dtype(code: object, *_: object) -> np.dtype[Any]:
@@ -193,6 +227,27 @@ class _NumpyUnpickler(pickle.Unpickler):
         return _GLOBALS[module, name]
 
 
+class _Inert:
+    """Stands for each of numpy's objects in a rehearsal. It has no items to assign."""
+
+    __setstate__ = id  # which ignores the state faster than a method would
+
+
+def _inert(*_: object) -> _Inert:
+    return _Inert()
+
+
+class _Rehearsal(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _inert
+
+
+def _load(unpickler: type[pickle.Unpickler], data: bytes) -> Any:
+    """Put one frame around it all, since from a stream a false frame could hide opcodes from the scan."""
+    read = partial(next, iter((pickle.FRAME, len(data).to_bytes(8, "little"), data)))
+    return unpickler(SimpleNamespace(read=read, readline=read), encoding="bytes").load()
+
+
 def loads(data: bytes) -> Any:
     """Return an ordinary pickle's value, or DECLINED."""
     global _order
@@ -202,14 +257,14 @@ def loads(data: bytes) -> Any:
             break
     else:
         return DECLINED
-    has_calls, long_bytes = scanned
+    has_calls, long_bytes, rehearsal = scanned
     if scan is not _order[0]:  # a dataset's records are alike
         _order = [scan, *(other for other in _order if other is not scan)]
     try:
+        if rehearsal:
+            _load(_Rehearsal, rehearsal)
         if has_calls:
-            # One frame around it all, since from a stream a false frame could hide opcodes from the scan.
-            read = partial(next, iter((pickle.FRAME, len(data).to_bytes(8, "little"), data)))
-            value = _NumpyUnpickler(SimpleNamespace(read=read, readline=read), encoding="bytes").load()
+            value = _load(_NumpyUnpickler, data)
         else:
             value = pickle.loads(data, encoding="bytes")
     except Exception:

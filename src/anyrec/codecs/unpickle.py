@@ -24,6 +24,7 @@ from anyrec.lazy import cached_property
 _OPERATIONS: dict[int, Callable[[Any], None]] = pickle._Unpickler.dispatch
 _ATOMS = {str, bytes, int, float, bool, type(None)}
 _STRINGS = {str, bytes, bytearray}
+_MUTABLE = {dict, list, set, bytearray, np.ndarray, np.void}
 _OLD_PICKLE_START = re.compile(rb"[(\]})]|c[\w.]+\n\w+\n|[IL]-?\d+L?\n|F[-+.\w]+\n|S['\"]")
 _TORCH_ZIP_START = re.compile(rb"PK\x03\x04.{26}[^/]{1,255}/data\.pkl", re.DOTALL)
 _TORCH_LEGACY_START = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19\.", re.DOTALL)
@@ -57,9 +58,9 @@ def loads(data: bytes, allow: Sequence[str] = ()) -> Any:
     return careful_loads(data, allow)
 
 
-def careful_loads(data: bytes, allow: Sequence[str] = ()) -> Any:
-    """Do as `loads` does, checking each operation."""
-    budget = Budget(len(data))
+def careful_loads(data: bytes, allow: Sequence[str] = (), shared: Budget | None = None) -> Any:
+    """Do as `loads` does, checking each operation. `shared` is the limit of all the pickles in one record."""
+    budget = shared or Budget(len(data))
     with wrap_parse_errors("the pickle"):
         if _TORCH_LEGACY_START.match(data):
             value = _load_torch_legacy(data, allow, budget)
@@ -67,7 +68,7 @@ def careful_loads(data: bytes, allow: Sequence[str] = ()) -> Any:
             value = _load_torch_zip(data, allow, budget)
         else:
             value = _Unpickler(io.BytesIO(data), allow, budget).load_all()
-        return plain(value, Budget(len(data)))  # a new one, or each array would count twice
+        return plain(value, shared or Budget(len(data)))  # a new one, or each array would count twice
 
 
 def zip_member(archive: zipfile.ZipFile, name: str, budget: Budget) -> bytes:
@@ -181,6 +182,7 @@ def plain(value: Any, budget: Budget, depth: int = 0) -> Any:
 class _Unpickler(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(_OPERATIONS)
     stack: list[Any]
+    metastack: list[list[Any]]
     read: Callable[[int], bytes]
     _is_in_storage = False
 
@@ -252,6 +254,11 @@ class _Unpickler(pickle._Unpickler):
         else:
             raise ValueError(f"it tries to alter a {type(target).__name__}")
 
+    def check_target(self, target: Any, kind: type) -> None:
+        """Refuse to add items to anything but the container that an opcode is for, or an allowed class's object."""
+        if type(target) is not kind and (type(target) in _MUTABLE or not self._allow):
+            raise ValueError(f"it tries to alter a {type(target).__name__}")
+
     def _bytearray(self) -> None:
         size = int.from_bytes(self.read(8), "little")
         self.stack.append(bytearray(self.read(size)))
@@ -273,22 +280,30 @@ class _Unpickler(pickle._Unpickler):
     dispatch[pickle.EXT1[0]] = dispatch[pickle.EXT2[0]] = dispatch[pickle.EXT4[0]] = _extension
 
 
-def _check_keys_before(opcode: bytes, keys: slice) -> None:
+def _check_before(opcode: bytes, kind: type | None, keys: slice, count: int = 0) -> None:
+    """Check an opcode's keys, and the container that it fills. It takes `count` items, or else all since the mark."""
     operation = _OPERATIONS[opcode[0]]
 
     def checked(unpickler: _Unpickler) -> None:
-        nested = [key for key in unpickler.stack[keys] if type(key) not in _ATOMS]
+        stack = unpickler.stack
+        if kind and stack:
+            target = stack[-count - 1] if count else unpickler.metastack[-1][-1]
+            # The quick unpickler cannot tell a list from a dict, and replacing one of its items costs nothing.
+            replaces = kind is dict and type(target) is list and slice not in map(type, stack[keys])
+            if not replaces:
+                unpickler.check_target(target, kind)
+        nested = [key for key in stack[keys] if type(key) not in _ATOMS]
         if nested:
-            if not all(key.__hash__ for key in nested):  # as an index into an array it would be no key at all
-                raise TypeError("a key is not hashable")
             unpickler.stand_ins.check_keys(nested)
         operation(unpickler)
 
     _Unpickler.dispatch[opcode[0]] = checked
 
 
-_check_keys_before(pickle.SETITEM, slice(-2, -1))
-_check_keys_before(pickle.SETITEMS, slice(None, None, 2))
-_check_keys_before(pickle.DICT, slice(None, None, 2))
-_check_keys_before(pickle.ADDITEMS, slice(None))
-_check_keys_before(pickle.FROZENSET, slice(None))
+_check_before(pickle.APPEND, list, slice(0), count=1)
+_check_before(pickle.APPENDS, list, slice(0))
+_check_before(pickle.SETITEM, dict, slice(-2, -1), count=2)
+_check_before(pickle.SETITEMS, dict, slice(None, None, 2))
+_check_before(pickle.ADDITEMS, set, slice(None))
+_check_before(pickle.DICT, None, slice(None, None, 2))
+_check_before(pickle.FROZENSET, None, slice(None))

@@ -181,7 +181,7 @@ def from_msgpack(data: bytes, allow: Sequence[str]) -> Any:
         if isinstance(content, str):
             content = content.encode()
         if as_text(named.get("kind")) == "O":
-            return unpickle.plain(unpickle.loads(content, allow), budget)
+            return unpickle.careful_loads(content, allow, budget)
         description = named["type"]
         if isinstance(description, list):  # the fields of a structured type
             description = [tuple(map(as_text, field)) for field in description]
@@ -199,7 +199,7 @@ def from_msgpack(data: bytes, allow: Sequence[str]) -> Any:
         return _within_limits(value, len(data))
 
 
-def from_npy(data: bytes, allow: Sequence[str] = ()) -> Any:
+def from_npy(data: bytes, allow: Sequence[str] = (), shared: Budget | None = None) -> Any:
     """Return the array in a `.npy` file, or the object that was saved in place of one."""
     with wrap_parse_errors("the .npy value"):
         end = NPY_HEADER_SIZE.start + 4
@@ -208,7 +208,7 @@ def from_npy(data: bytes, allow: Sequence[str] = ()) -> Any:
         start = end + int.from_bytes(data[NPY_HEADER_SIZE.start : end], "little")
         shape, is_fortran, dtype = parse_header(data[:start])
         if dtype.hasobject:
-            return unpickle.loads(data[start:], allow)[()]
+            return unpickle.careful_loads(data[start:], allow, shared)[()]
         if not dtype.itemsize or len(data) - start != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"it has {len(data) - start} bytes for {list(shape)} of {dtype}")
         array = np.ndarray(shape, dtype, data, start, order="F" if is_fortran else "C")
@@ -220,7 +220,6 @@ def from_npz(data: bytes, allow: Sequence[str] = ()) -> dict[str, Any]:
     budget = Budget(len(data))
     with wrap_parse_errors("the .npz value"):
         archive = zipfile.ZipFile(io.BytesIO(data))
-        return {
-            name.removesuffix(".npy"): from_npy(unpickle.zip_member(archive, name, budget), allow)
-            for name in archive.namelist()
-        }
+        members = {name: unpickle.zip_member(archive, name, budget) for name in archive.namelist()}
+        shared = Budget(sum(map(len, members.values())))  # as if they were one pickle
+        return {name.removesuffix(".npy"): from_npy(members.pop(name), allow, shared) for name in list(members)}
