@@ -10,7 +10,7 @@ import numpy as np
 
 from anyrec import subsets
 from anyrec.errors import DataError, MissingKeyError, UsageError
-from anyrec.layouts.names import main_label
+from anyrec.layouts.names import MAIN_LABEL, main_label
 from anyrec.lazy import cached_property
 from anyrec.roles import Role, checked
 from anyrec.schema import Array, Column, Columns, Field, Key
@@ -106,7 +106,7 @@ class Dataset(_Base):
         """The number of class names, or else the largest label plus one. None without whole-number labels."""
         if self.source.info.classes:
             return len(self.source.info.classes)
-        name = main_label(self.source.schema) or "label"
+        name = main_label(self.source.schema) or MAIN_LABEL
         field = self.source.schema.get(name)
         if field is None or field.kind != "number" or not len(self):
             return None

@@ -11,6 +11,7 @@ from anyrec.errors import DataError, Error, StorageError, UsageError, with_locat
 from anyrec.formats.base import WritableFormat
 from anyrec.formats.registry import formats, naming, sink_for
 from anyrec.keywords import given_roles
+from anyrec.layouts.names import MAIN_LABEL
 from anyrec.opening import open_source
 from anyrec.roles import Role
 from anyrec.schema import Key, Options
@@ -200,7 +201,7 @@ class BaseWriter:
         try:
             if self._old_count and self._info.classes:
                 for item in items:
-                    check_label(item.sample.get("label"), len(self._info.classes))
+                    check_label(item.sample.get(MAIN_LABEL), len(self._info.classes))
             return draft.add(items)
         except DataError:
             raise

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from anyrec.imaging.moving import corners_of
+from anyrec.layouts.names import MAIN_LABEL
 from anyrec.roles import Boxes, Points
 from anyrec.schema import Array, Field, kind_of
 
@@ -69,7 +70,7 @@ def _told_apart(classes: Sequence[str]) -> tuple[str, ...]:
 def counted_label(schema: Mapping[str, Field]) -> tuple[str, Field]:
     """Return the label that is counted and filtered by: `label`, or else the one with the most classes."""
     labels = [(name, field) for name, field in schema.items() if field.role == "label"]
-    labels.sort(key=lambda item: (item[0] != "label", not holds_labels(item[1]), -len(item[1].classes or ())))
+    labels.sort(key=lambda item: (item[0] != MAIN_LABEL, not holds_labels(item[1]), -len(item[1].classes or ())))
     return next(iter(labels), ("", Field("object")))
 
 

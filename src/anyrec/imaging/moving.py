@@ -9,7 +9,7 @@ import numpy as np
 from anyrec.errors import UsageError
 from anyrec.imaging.canvas import Canvas
 from anyrec.imaging.shapes import WIDEST_ROW, array_of, as_corners, could_be_geometry, pixel_role, sizes_of
-from anyrec.layouts.names import PER_BOX_FIELDS
+from anyrec.layouts.names import MAIN_IMAGE, PER_BOX_FIELDS
 from anyrec.ops import CropResize
 from anyrec.roles import Boxes, Points, Role
 from anyrec.schema import Array, Field
@@ -82,7 +82,7 @@ class Mover:
         self.followers = list(dict.fromkeys(filter(None, [self.boxes, *places, *self.per_box])))
         images = [name for role in ("image", None, "mask") for name in group if roles[name] == role]
         images = [name for name in images if name not in self.per_box]
-        self.image = "image" if "image" in images else next(iter(images), "")
+        self.image = MAIN_IMAGE if MAIN_IMAGE in images else next(iter(images), "")
         if places and not self.image:
             raise UsageError(f"{places[0]!r} can only follow an image. Name both in one group, as in ('image', ...)")
 

@@ -14,7 +14,7 @@ from anyrec.errors import DataError, UsageError
 from anyrec.jobs.arguments import absolute, check_are_fields
 from anyrec.jobs.exclusions import Exclusions, not_excluded
 from anyrec.layouts.decide import AmbiguousError, ChoiceError
-from anyrec.layouts.names import main_label
+from anyrec.layouts.names import MAIN_LABEL, main_label
 from anyrec.lazy import cached_property
 from anyrec.opening import files_of, open_source
 from anyrec.roles import Role
@@ -218,8 +218,8 @@ class Input:
         self._spec = spec
         self.schema = source.schema
         self.classes = source.info.classes
-        label = main_label(source.schema) or "label"
-        if source.info.origins and label != "label" and list(source.schema[label].classes or ()) != self.classes:
+        label = main_label(source.schema) or MAIN_LABEL
+        if source.info.origins and label != MAIN_LABEL and list(source.schema[label].classes or ()) != self.classes:
             self.classes = None  # they are those of a field that was left out, and a reader would give them to this one
         self.kinds = stored_kinds(source)
         self.features = carried_features(source)

@@ -18,7 +18,7 @@ from anyrec.formats.listing.extracted import value_of
 from anyrec.imaging.canvas import Canvas
 from anyrec.imaging.moving import PIXELS, Instances, Mover, Plan, Sample, are_relative, has_row_for_each, settled_roles
 from anyrec.imaging.shapes import Size, are_alike, could_be_geometry, has_pixels, pixel_role, role_call, size_of
-from anyrec.layouts.names import TARGET_FIELDS
+from anyrec.layouts.names import MAIN_IMAGE, TARGET_FIELDS
 from anyrec.ops import CenterCrop, CropResize, Resize
 from anyrec.roles import Boxes, Points
 from anyrec.schema import Array, DecodeOptions, Field, Picture
@@ -144,7 +144,7 @@ class Recoding:
         roles = mover.roles
         sample = dict(sample)
         for name in sample:
-            if name == "image" or roles.get(name) == "mask":
+            if name == MAIN_IMAGE or roles.get(name) == "mask":
                 sample[name] = _as_picture(sample[name])
         if self.resize or self.center_crop:
             sample |= self._with_geometry(sample, mover)

@@ -41,6 +41,9 @@ TARGETS = (
     "hq",
 )
 
+# Among several images or labels, these lead. A dataset's class names are those of the second.
+MAIN_IMAGE = "image"
+MAIN_LABEL = "label"
 # Fields with these names have a role where their values can: in any case, also in the plural or with a split's name or
 # an image's suffix.
 IMAGE_FIELDS = ("image", "img", "rgb", "lr", "lq", "hr", "hq", "depth", "heatmap")
@@ -226,8 +229,8 @@ def with_usual_roles(schema: Mapping[str, Field]) -> dict[str, Field]:
 def main_label(schema: Mapping[str, Field]) -> str | None:
     """Name the field that a dataset's class names go by: `label`, `classes`, the only label, or the only mask."""
     labels = [name for name, field in schema.items() if field.role == "label" and field.kind != "text"]
-    if "label" in labels and schema["label"].kind == "number":
-        return "label"
+    if MAIN_LABEL in labels and schema[MAIN_LABEL].kind == "number":
+        return MAIN_LABEL
     if "classes" in labels:
         return "classes"
     found = labels or [name for name, field in schema.items() if field.mask]

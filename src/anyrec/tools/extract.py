@@ -31,7 +31,7 @@ from anyrec.jobs.arguments import OnError, OpenOptions
 from anyrec.jobs.inputs import Sources, open_spec
 from anyrec.keys import as_bytes, printable
 from anyrec.keywords import open_options
-from anyrec.layouts.names import role_by_name
+from anyrec.layouts.names import MAIN_LABEL, role_by_name
 from anyrec.progress import progress
 from anyrec.roles import spelled
 from anyrec.schema import IMAGE_SUFFIXES, Absent, Field, Key, Kind, Picture, kind_of
@@ -67,7 +67,7 @@ class Extraction:
         self._schema = _schema_of(source, self._files, self._columns)
         self._entries = {entry.field: entry for entry in self._schema.columns.values()}
         self._dtypes: dict[str, set[np.dtype[Any]]] = {name: set() for name in kinds if kinds[name] == "number"}
-        self.needs_table = bool(set(self._columns) - {"label"}) or len(self._files) != 1
+        self.needs_table = bool(set(self._columns) - {MAIN_LABEL}) or len(self._files) != 1
         self.skipped: list[str] = []
 
     def run(self) -> None:
@@ -113,7 +113,7 @@ class Extraction:
         self._note(key, sample)
         name = os.fsdecode(as_bytes(key))
         paths = [self._save_field(field, name, position, sample.get(field, Absent.FIELD)) for field in self._files]
-        if "label" in self._columns and not self._is_in_class_folder(name, sample.get("label")):
+        if MAIN_LABEL in self._columns and not self._is_in_class_folder(name, sample.get(MAIN_LABEL)):
             self.needs_table = True
         return [printable(key), *map(_as_path, paths), *map(sample.get, self._columns)]
 
@@ -199,7 +199,7 @@ def _schema_of(source: Source, files: list[str], others: list[str]) -> Schema:
         columns[column] = Meaning(name, field.kind)
         if field.role != role_by_name(name, Field(field.kind)):
             columns[column].role = spelled(field.role)
-        if name != "label":  # whose names are the dataset's
+        if name != MAIN_LABEL:  # whose names are the dataset's
             columns[column].classes = field.classes
     schema = Schema(columns, source.info.classes and list(source.info.classes))
     if not source.info.keyed:

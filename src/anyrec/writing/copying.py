@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from anyrec.errors import DataError, UsageError
+from anyrec.layouts.names import MAIN_LABEL
 from anyrec.metadata import Manifest
 from anyrec.roles import joined
 from anyrec.schema import Absent, Array, Field, Key, Kind, roles_of
@@ -107,9 +108,9 @@ def joined_info(old: Source, path: Path, new: DatasetInfo) -> DatasetInfo:
     new_classes = new.classes or []
     if new_classes and old_classes and not classes_agree(new_classes, old_classes):
         raise DataError(f"{path} numbers its classes differently: {old_classes[:10]}, not {new_classes[:10]}")
-    if new_classes and not old_classes and "label" in old.schema:
+    if new_classes and not old_classes and MAIN_LABEL in old.schema:
         raise DataError(f"{path} has labels without class names, to which the new names would be applied")
-    for name in (new.features.keys() & old.info.features.keys()) - {"label"}:
+    for name in (new.features.keys() & old.info.features.keys()) - {MAIN_LABEL}:
         if new.features[name] != old.info.features[name]:
             raise DataError(f"{path} declares {name!r} differently, as with other class names; convert both anew")
     roles = roles_of(old.schema)

@@ -10,7 +10,7 @@ from deflate import crc32
 from anyrec.codecs import field_values
 from anyrec.codecs.image_files import file_type, header, jpeg_header, orientation
 from anyrec.errors import DataError
-from anyrec.layouts.names import role_by_name
+from anyrec.layouts.names import MAIN_IMAGE, role_by_name
 from anyrec.metadata import FieldMeta
 from anyrec.roles import Role, spelled
 from anyrec.schema import Array, Field, Kind, Picture, kind_of
@@ -231,7 +231,7 @@ def _role_of_images(name: str, role: Role | None) -> Role | None:
 
 
 def _is_named_as_image(name: str, role: Role | None) -> bool:
-    return name == "image" or role == "image" or _role_of_images(name, role) == "mask"
+    return name == MAIN_IMAGE or role == "image" or _role_of_images(name, role) == "mask"
 
 
 def stored_kind(kind: Kind) -> Kind:

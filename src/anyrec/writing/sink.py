@@ -10,6 +10,7 @@ import numpy as np
 
 from anyrec.codecs.image_files import Header, header
 from anyrec.errors import DataError, UsageError
+from anyrec.layouts.names import MAIN_IMAGE, MAIN_LABEL
 from anyrec.lazy import cached_property
 from anyrec.metadata import FOOTER, NATIVE_DIALECT, SIDECAR_SUFFIX, SIGNATURE, KeyType, Manifest
 from anyrec.schema import Kind
@@ -132,7 +133,7 @@ def by_sample(*fields: Iterable[Piece]) -> Iterable[Piece]:
 def main_first(kinds: Mapping[str, Kind]) -> list[str]:
     """Return the fields that are no numbers, led by the one that other tools most likely want."""
     names = [name for name, kind in kinds.items() if kind != "number"]
-    return sorted(names, key=lambda name: (name != "image", kinds[name] != "bytes", name == "label"))
+    return sorted(names, key=lambda name: (name != MAIN_IMAGE, kinds[name] != "bytes", name == MAIN_LABEL))
 
 
 class DialectSink(Sink):
