@@ -301,7 +301,7 @@ class Dataset(_Base):
         """Return a view in which these fields have these roles.
 
         Args:
-            **roles: For a field, "image", "mask", "instances", "label", "fixed", `roles.Boxes` or `roles.Points`.
+            **roles: For a field, one of the roles that `anyrec.roles` lists, such as "mask" or `roles.Boxes()`.
 
         Example:
             >>> ds.with_roles(label="fixed").schema["label"].role

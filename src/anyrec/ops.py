@@ -13,8 +13,8 @@ import numpy as np
 from anyrec.errors import UsageError
 
 __all__ = [
-    "Apply", "AspectCrop", "CenterCrop", "CropResize", "Normalize", "Op", "Pad", "RandomCrop", "RandomFlip",
-    "RandomResize", "RandomResizedCrop", "Resize", "Views",
+    "Apply", "AspectCrop", "CenterCrop", "CropResize", "Frames", "Normalize", "Op", "Pad", "RandomCrop",
+    "RandomFlip", "RandomResize", "RandomResizedCrop", "Resize", "Views",
 ]  # fmt: skip
 
 Interpolation: TypeAlias = Literal["bilinear", "bicubic", "lanczos", "nearest"]
@@ -61,6 +61,7 @@ class Op(ABC):
 
     Attributes:
         draws: How many random numbers `step` takes.
+        layout: "video" or "volume" for an op that takes nothing else, so that the field needs no role.
         resizes: Whether the op gives the fields of a group one size, whatever their scales.
         interpolation: How images are resized. Masks always take the nearest neighbour.
         fill: The value of pixels outside the image: a number, one for each channel, or a dict of those by field.
@@ -75,6 +76,7 @@ class Op(ABC):
     """
 
     draws: ClassVar[int] = 0
+    layout: ClassVar[Literal["video", "volume"] | None] = None
     resizes: ClassVar[bool] = False
     interpolation: Interpolation = "bilinear"
     fill: Fill = 0
@@ -89,6 +91,15 @@ class Op(ABC):
             width: The image's number of columns.
             random: `draws` numbers from [0, 1), which depend only on seed, epoch and place.
         """
+
+    def along(self, depth: int, random: Sequence[float]) -> Sequence[int] | None:
+        """Return which frames of a clip or slices of a volume to keep, or None for all as they are.
+
+        Args:
+            depth: How many there are.
+            random: The numbers that `step` gets.
+        """
+        return None
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
@@ -161,10 +172,10 @@ class Resize(Op):
 
 @dataclass(frozen=True, init=False)
 class CenterCrop(Op):
-    """Cut out the middle of an image. A smaller image is padded.
+    """Cut out the middle of an image or a volume. A smaller one is padded.
 
     Args:
-        size: The side of a square, or (height, width).
+        size: The side of a square, (height, width), or (depth, height, width).
         fill: The padding's value: a number, one for each channel, or a dict of those by field.
 
     Example:
@@ -172,15 +183,21 @@ class CenterCrop(Op):
         (4, 16, 16, 3)
     """
 
-    size: tuple[int, int]
+    size: tuple[int, ...]
     fill: Fill = field(default=0, hash=False)
 
     def __init__(self, size: int | Sequence[int], *, fill: Fill = 0) -> None:
-        vars(self).update(size=_pair(size), fill=fill)
+        vars(self).update(_crop_size(size), fill=fill)
 
     def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
-        rows, columns = self.size
+        rows, columns = self.size[-2:]
         return CropResize(_margin(height - rows), _margin(width - columns), rows, columns, rows, columns)
+
+    def along(self, depth: int, random: Sequence[float]) -> range | None:
+        if not self.layout:
+            return None
+        first = _margin(depth - self.size[0])
+        return range(first, first + self.size[0])
 
 
 @dataclass(frozen=True, init=False)
@@ -296,6 +313,7 @@ class RandomFlip(Op):
     Args:
         p: The probability that an image is mirrored.
         vertical: Mirror top and bottom instead.
+        depth: Reverse a volume's slices, or a clip's frames, instead.
 
     Example:
         >>> batch = next(iter(anyrec.Loader(ds, 4, ops={"image": anyrec.ops.RandomFlip(p=1)})))
@@ -305,15 +323,25 @@ class RandomFlip(Op):
 
     p: float = 0.5
     vertical: bool = False
+    depth: bool = field(default=False, repr=False)
     draws = 1
 
     def __post_init__(self) -> None:
         if not 0 <= self.p <= 1:
             raise UsageError(f"p is a probability from 0 to 1, not {self.p}")
+        if self.depth and self.vertical:
+            raise UsageError("RandomFlip mirrors along one axis; give an op for vertical and one for depth")
+        if self.depth:
+            vars(self).update(layout="volume")
 
     def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
-        flips = random[0] < self.p
+        flips = random[0] < self.p and not self.depth
         return CropResize(0, 0, height, width, height, width, flips and not self.vertical, flips and self.vertical)
+
+    def along(self, depth: int, random: Sequence[float]) -> range | None:
+        if self.depth and random[0] < self.p:
+            return range(depth)[::-1]
+        return None
 
 
 @dataclass(frozen=True, init=False)
@@ -377,10 +405,10 @@ class Pad(Op):
 
 @dataclass(frozen=True, init=False)
 class RandomCrop(Op):
-    """Cut out a box of one size at a random place.
+    """Cut out a box of one size at a random place of an image or a volume.
 
     Args:
-        size: The side of a square, or (height, width).
+        size: The side of a square, (height, width), or (depth, height, width).
         padding: A border to put around the image first, as in `Pad`.
         pad_if_needed: Pad an image that is too small, which is otherwise an error.
         fill: The padding's value: a number, one for each channel, or a dict of those by field.
@@ -391,7 +419,7 @@ class RandomCrop(Op):
         (4, 32, 32, 3)
     """
 
-    size: tuple[int, int]
+    size: tuple[int, ...]
     padding: tuple[int, ...]
     pad_if_needed: bool
     fill: Fill = field(default=0, hash=False)
@@ -406,24 +434,77 @@ class RandomCrop(Op):
         fill: Fill | None = 0,
         padding_mode: PaddingMode = "constant",
     ) -> None:
-        vars(self).update(size=_pair(size), padding=_borders(padding or 0), pad_if_needed=pad_if_needed)
-        vars(self).update(_outside(fill, padding_mode))
+        vars(self).update(_crop_size(size), padding=_borders(padding or 0), pad_if_needed=pad_if_needed)
+        vars(self).update(_outside(fill, padding_mode), draws=len(self.size))
+        if self.layout and any(self.padding):
+            raise UsageError("padding is for images; pad_if_needed=True pads a volume that is too small")
 
     def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
         left, top, right, bottom = self.padding
-        rows, columns = self.size
+        rows, columns = self.size[-2:]
         spare = top + height + bottom - rows, left + width + right - columns
         if min(spare) < 0 and not self.pad_if_needed:
             raise UsageError(f"an image of {height}x{width} is too small for {self}; pass pad_if_needed=True")
-        # What is lacking is added on both sides, so the image may lie anywhere in the box.
-        down, across = (min(0, room) + int(draw * (abs(room) + 1)) for room, draw in zip(spare, random, strict=True))
+        down, across = map(_random_start, spare, random)
         return CropResize(down - top, across - left, rows, columns, rows, columns)
+
+    def along(self, depth: int, random: Sequence[float]) -> range | None:
+        if not self.layout:
+            return None
+        if depth < self.size[0] and not self.pad_if_needed:
+            raise UsageError(f"a volume of {depth} slices is too small for {self}; pass pad_if_needed=True")
+        first = _random_start(depth - self.size[0], random[2])
+        return range(first, first + self.size[0])
+
+
+@dataclass(frozen=True, init=False)
+class Frames(Op):
+    """Take a clip from a video file, or from an array whose first axis is time. The image ops then take all its frames.
+
+    Where a video is too short, its last frame repeats. The other fields of its group need a row for each frame.
+
+    Args:
+        count: The number of frames.
+        stride: The distance from one to the next, in frames.
+        at: "random"; "center" for the clip in the middle; "spread" for the middles of `count` equal parts of the video.
+
+    Example:
+        >>> anyrec.ops.Frames(4, stride=2, at="center").along(11, [])
+        [2, 4, 6, 8]
+    """
+
+    count: int
+    stride: int
+    at: str
+    layout = "video"
+
+    def __init__(self, count: int, stride: int = 1, *, at: Literal["random", "center", "spread"] = "random") -> None:
+        if not all(isinstance(number, numbers.Integral) and number > 0 for number in (count, stride)):
+            raise UsageError(f"count and stride are positive ints, not {count!r} and {stride!r}")
+        if at not in ("random", "center", "spread"):
+            raise UsageError(f"at is 'random', 'center' or 'spread', not {at!r}")
+        if at == "spread" and stride != 1:
+            raise UsageError("at='spread' finds its own stride; leave stride out")
+        vars(self).update(count=int(count), stride=int(stride), at=at, draws=int(at == "random"))
+
+    def step(self, height: int, width: int, random: Sequence[float]) -> CropResize:
+        return CropResize(0, 0, height, width, height, width)
+
+    def along(self, depth: int, random: Sequence[float]) -> list[int]:
+        if self.at == "spread":
+            return [(2 * part + 1) * depth // (2 * self.count) for part in range(self.count)]
+        spare = max(0, depth - 1 - (self.count - 1) * self.stride)
+        first = spare // 2
+        if self.at == "random":
+            first = _random_start(spare, random[0])
+        return [min(first + frame * self.stride, depth - 1) for frame in range(self.count)]
 
 
 @dataclass(frozen=True, init=False)
 class Normalize:
     """Give an image as floats [C, H, W], as torchvision's `ToTensor` and `Normalize` do. Masks and boxes pass.
 
+    A clip becomes [T, C, H, W], and a volume [C, D, H, W].
     Whole numbers are first scaled to run from 0 to 1. As a field's last op, it runs on `anyrec.torch.Loader`'s GPU.
 
     Args:
@@ -533,6 +614,18 @@ def _margin(spare: int) -> int:
     if spare >= 0:
         return round(spare / 2)
     return math.ceil(spare / 2)
+
+
+def _random_start(spare: int, draw: float) -> int:
+    """Return where a crop starts. What is lacking is added on both sides, so the image may lie anywhere in it."""
+    return min(0, spare) + int(draw * (abs(spare) + 1))
+
+
+def _crop_size(size: int | Sequence[int]) -> dict[str, Any]:
+    """Return the options that say how large a crop is. Three sides make it a volume's."""
+    if isinstance(size, Sequence) and len(size) == 3:
+        return {"size": (*_sides(size[0]), *_sides(size[1:])), "layout": "volume"}
+    return {"size": _pair(size)}
 
 
 def _sides(size: Any) -> tuple[int, ...]:

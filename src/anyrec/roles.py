@@ -1,6 +1,8 @@
 """What a field is to geometry and to class names.
 
-A role is "image", "mask", "instances" (masks of [N, H, W]), "label", "fixed" (no op concerns it), `Boxes` or `Points`.
+A role is "image", "mask", "instances" (masks of [N, H, W]), "video" (a file, or frames of [T, H, W, C]), "volume"
+([D, H, W] or [D, H, W, C]), "volumes" ([C, D, H, W]), "audio", "label", "fixed" (no op concerns it), `Boxes` or
+`Points`.
 `open` takes them as `roles=`, and `Dataset.with_roles` as keywords. As text, boxes and points are "xywh",
 "cxcywh:relative", "xyxy:auto" (for `relative=None`), "points" or "points:relative:1-2:3-4" (with pairs to flip).
 """
@@ -15,7 +17,9 @@ from anyrec.errors import DataError, UsageError
 __all__ = ["Boxes", "Points"]
 
 BoxFormat: TypeAlias = Literal["xyxy", "xywh", "cxcywh"]
-Plain: TypeAlias = Literal["image", "mask", "instances", "label", "fixed"]
+Plain: TypeAlias = Literal["image", "mask", "instances", "video", "volume", "volumes", "audio", "label", "fixed"]
+
+STACKS = ("video", "volume", "volumes")  # whose planes all take an image's ops
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -77,7 +78,52 @@ class PictureDict(dict[str, Any]):
     styles: Mapping[MemberPath, DecodeOptions]
 
 
-UNDECODED = frozenset({Picture, PictureList, PictureDict})
+UNDECODED: set[type] = {Picture, PictureList, PictureDict}  # and each kind of `Lazy`
+
+
+class Lazy:  # no ABC, whose isinstance is slow
+    """A value that is neither read nor decoded until the ops have said which part of it they keep."""
+
+    def __init_subclass__(cls) -> None:
+        UNDECODED.add(cls)
+
+    @abstractmethod
+    def read(self) -> Any:
+        """Return what is kept, which is all until an op says otherwise. An array may be a view, or read-only."""
+
+
+@dataclass
+class Region(Lazy):
+    """A box of a stored array. Indexing it with rising slices reads that part."""
+
+    reader: Callable[[tuple[slice, ...]], Array]  # takes a slice for each axis, within its bounds
+    dtype: np.dtype[Any]
+    box: tuple[range, ...]
+
+    @property
+    def shape(self) -> Shape:
+        """The box's sides."""
+        return tuple(map(len, self.box))
+
+    @property
+    def ndim(self) -> int:
+        """The number of its axes."""
+        return len(self.box)
+
+    def cut(self, slices: tuple[slice, ...]) -> "Region":
+        """Return a part along the first axes, without reading."""
+        sides = tuple(side[part] for side, part in zip(self.box, slices, strict=False))
+        return Region(self.reader, self.dtype, sides + self.box[len(sides) :])
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> Array:
+        return self.cut(slices).read()
+
+    def read(self) -> Array:
+        return self.reader(tuple(slice(side.start, side.stop, side.step) for side in self.box))
+
+    def blank(self) -> Array:
+        """Return zeros of its shape and type, which take no memory."""
+        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Runs thread pools, and works out how many threads this process may fairly use."""
 
+import copy
 import math
 import os
 import re
@@ -199,6 +200,7 @@ class Pool:
     """Threads and batch memory, which come when first needed and are gone when the `with` block ends."""
 
     wants_files = False
+    lazy: frozenset[str] = frozenset()  # the fields that a source may give as `Lazy` values
 
     def __init__(self, threads: int | None = None, spare: BufferPool | None = None) -> None:
         """Memory that is left in `spare` serves the next pool that is given it."""
@@ -233,18 +235,25 @@ class Pool:
         weakref.finalize(lease, _give_back, weakref.ref(spare), block).atexit = False
         return lease.reshape(shape)
 
+    def _with(self, **changes: Any) -> "Pool":
+        other = copy.copy(self)
+        vars(other).update(changes, threads=self.threads, _executor=self._executor)
+        return other
+
     def without_reuse(self) -> "Pool":
         """Return a pool of the same threads, which keeps no memory once it is dropped."""
-        other = Pool(self.threads)
-        other._executor = self._executor
-        return other
+        return self._with(_spare=None)
 
     def for_files(self) -> "Pool":
         """Return this pool for a read that wants images as their files hold them. All views pass it on to the cache."""
-        other = self.without_reuse()
-        other._spare = self._spare
-        other.wants_files = True
-        return other
+        return self._with(wants_files=True)
+
+    def lazily(self, fields: Iterable[str]) -> "Pool":
+        """Return this pool for a read that will keep only a part of these fields, and all of the others."""
+        lazy = frozenset(fields)
+        if lazy == self.lazy:
+            return self
+        return self._with(lazy=lazy)
 
     def map(self, job: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Run the job on all items, and return the results in order."""

@@ -146,11 +146,11 @@ class Loader(loader.Loader):
         for name, op in self._groups.last_ops().items():
             if not isinstance(op, Normalize) or (self.device.type == "cpu" and op.dtype != "bfloat16"):
                 continue
-            if is_last and name not in self._finishing.pad:
+            if is_last and name not in self._finishing.pad and name not in self._groups.layouts:
                 self._normalising[name] = op
                 self._groups.replace_last(name, AsPixels())
             elif op.dtype == "bfloat16":
-                raise UsageError("transform, pad and collate get arrays, which cannot be bfloat16; cast afterwards")
+                raise UsageError("bfloat16 is not for clips, volumes, transform, pad or collate; cast afterwards")
 
     def _prepare(self, batch: Any) -> Any:
         """For CUDA the copy and the normalising run on a stream of their own, beside the training step."""

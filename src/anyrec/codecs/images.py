@@ -26,7 +26,10 @@ _MIRRORED = (2, 3, 6, 7)
 
 def copy_pixels(image: Array, out: Array) -> None:
     """Copy an array into a contiguous one of its shape."""
-    if image.ndim != 3 or image.shape[2] > MAX_CHANNELS or _has_contiguous_rows(image):
+    if image.ndim == 4 and image.size and image.shape[3] <= MAX_CHANNELS and not _has_contiguous_rows(image[0]):
+        for frame, place in zip(image, out, strict=True):
+            copy_pixels(frame, place)
+    elif image.ndim != 3 or image.shape[2] > MAX_CHANNELS or _has_contiguous_rows(image):
         out[...] = image
     elif _has_reversed_rows(image):
         rows = image[:, ::-1, ::-1].reshape(len(image), -1)

@@ -12,7 +12,7 @@ from anyrec.codecs.images import owned, pixels_of
 from anyrec.errors import UsageError
 from anyrec.imaging.jpeg import PlainJpeg, plain_jpeg
 from anyrec.ops import Colour, CropResize, PaddingMode
-from anyrec.schema import Array, Picture
+from anyrec.schema import Array, Lazy, Picture, Region
 
 _CYKOOZ_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
 _CYKOOZ_TYPES = {np.dtype(np.uint8): "U8", np.dtype(np.uint16): "U16", np.dtype(np.float32): "F32"}
@@ -22,18 +22,18 @@ SHRINKS = (8, 4, 2)  # by which libjpeg can decode smaller
 OVERSAMPLING = 2  # a smaller decode must leave this many times the wanted resolution
 
 # Left, top, width and height in fractions of pixels. The pixels around such a part still bear on its edge.
-Region = tuple[float, float, float, float]
+Part = tuple[float, float, float, float]
 
 
-def resize(image: Array, height: int, width: int, interpolation: str, region: Region | None = None) -> Array:
-    """Return the image, or a region of it, in a new size. Alpha is one more channel. The result may be read-only."""
+def resize(image: Array, height: int, width: int, interpolation: str, part: Part | None = None) -> Array:
+    """Return the image, or a part of it, in a new size. Alpha is one more channel. The result may be read-only."""
     if image.dtype not in _CYKOOZ_TYPES:
         if image.dtype.kind == "c":
             raise UsageError("complex arrays cannot be resized; use a callable")
-        return _converted(resize(image.astype(np.float32), height, width, interpolation, region), image.dtype)
+        return _converted(resize(image.astype(np.float32), height, width, interpolation, part), image.dtype)
     if _has_cykooz():
-        return _resize_with_cykooz(image, height, width, interpolation, region)
-    return _resize_with_pillow(image, height, width, interpolation, region)
+        return _resize_with_cykooz(image, height, width, interpolation, part)
+    return _resize_with_pillow(image, height, width, interpolation, part)
 
 
 def _nearest_pixels(old: int, new: int) -> Array:
@@ -56,7 +56,7 @@ def _has_cykooz() -> bool:
     return find_spec("cykooz_resizer") is not None
 
 
-def _resize_with_cykooz(image: Array, height: int, width: int, interpolation: str, region: Region | None) -> Array:
+def _resize_with_cykooz(image: Array, height: int, width: int, interpolation: str, part: Part | None) -> Array:
     import cykooz_resizer as cykooz
 
     pixel_type = _pixel_type(image.dtype, image.shape[2:])
@@ -64,7 +64,7 @@ def _resize_with_cykooz(image: Array, height: int, width: int, interpolation: st
     target = cykooz.ImageData(width, height, pixel_type)
     if not hasattr(_this_thread, "resizer"):
         _this_thread.resizer = cykooz.Resizer()  # which keeps its buffers
-    _this_thread.resizer.resize(source, target, _options(interpolation, region))
+    _this_thread.resizer.resize(source, target, _options(interpolation, part))
     return np.frombuffer(target.get_buffer(), image.dtype).reshape(height, width, *image.shape[2:])
 
 
@@ -78,17 +78,17 @@ def _pixel_type(dtype: np.dtype[Any], channels: tuple[int, ...]) -> Any:
 
 
 @lru_cache(maxsize=64)
-def _options(interpolation: str, region: Region | None) -> Any:
+def _options(interpolation: str, part: Part | None) -> Any:
     from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions
 
     algorithm = ResizeAlg.convolution(FilterType[_CYKOOZ_FILTERS[interpolation]])
-    return ResizeOptions(algorithm, use_alpha=False, crop_box=region and CropBox(*region))
+    return ResizeOptions(algorithm, use_alpha=False, crop_box=part and CropBox(*part))
 
 
-def _resize_with_pillow(image: Array, height: int, width: int, interpolation: str, region: Region | None) -> Array:
+def _resize_with_pillow(image: Array, height: int, width: int, interpolation: str, part: Part | None) -> Array:
     from PIL import Image
 
-    box = region and (*region[:2], region[0] + region[2], region[1] + region[3])
+    box = part and (*part[:2], part[0] + part[2], part[1] + part[3])
 
     def resized(pixels: Array) -> Array:
         return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling[interpolation.upper()], box))
@@ -117,21 +117,24 @@ class Box(NamedTuple):
         return image[self.top : self.top + self.height, self.left : self.left + self.width]
 
 
-class Canvas:
+class Canvas(Lazy):
     """An image with the steps that are still to be taken, so that no pixel is made only to be dropped.
 
     Those are always: cut `_box` from the source, resize it to `_size`, cut `_window` from that, and flip. A step that
     does not fit this order has the earlier ones taken first.
     """
 
-    def __init__(self, image: Picture | Array) -> None:
+    is_mask = False  # whether its values must never be blended
+
+    def __init__(self, image: Picture | Array | Region) -> None:
         self._image = image
         if isinstance(image, Picture):
             self._start(plain_jpeg(image) or pixels_of(image))
         else:
             self._start(image)
 
-    def _start(self, source: PlainJpeg | Array) -> None:
+    def _start(self, source: Any) -> None:
+        """Begin with a `PlainJpeg`, or with anything that has a shape and gives its pixels for two slices."""
         self._source = source
         height, width = source.shape[:2]
         self._box = self._window = Box(0, 0, height, width)
@@ -151,8 +154,8 @@ class Canvas:
     ) -> None:
         """Add a step."""
         if mode != "constant" and not Box(*step[:4]).lies_in(*self.size):
-            rows = _continued(self.size[0], step.top, step.height, mode)
-            columns = _continued(self.size[1], step.left, step.width, mode)
+            rows = continued(self.size[0], step.top, step.height, mode)
+            columns = continued(self.size[1], step.left, step.width, mode)
             self._start(self.pixels()[rows].take(columns, axis=1))
         elif step[:4] != (0, 0, *self.size):
             self._crop(Box(*step[:4]), fill)
@@ -179,6 +182,9 @@ class Canvas:
         self._window = Box(0, 0, height, width)
         self._interpolation = interpolation
 
+    def read(self) -> Array:
+        return self.pixels()
+
     def pixels(self) -> Array:
         """Take the steps. The result may be a view of the source, or read-only."""
         window = self._window
@@ -200,11 +206,15 @@ class Canvas:
         is_empty = bottom <= top or right <= left
         # Even a window beside the image needs its type, and must report its damage.
         visible = self._visible(Box(0, 0, 1, 1) if is_empty else Box(top, left, bottom - top, right - left))
-        image = np.empty((window.height, window.width, *visible.shape[2:]), visible.dtype)
-        image[0] = _fitting(self._fill, image)
-        image[1:] = image[0]
+        image = self._blank(window.height, window.width, visible)
         if not is_empty:
             Box(top - window.top, left - window.left, *visible.shape[:2]).of(image)[...] = visible
+        return image
+
+    def _blank(self, height: int, width: int, like: Array) -> Array:
+        image = np.empty((height, width, *like.shape[2:]), like.dtype)
+        image[0] = fitting(self._fill, image)
+        image[1:] = image[0]
         return image
 
     def _visible(self, window: Box) -> Array:
@@ -247,20 +257,25 @@ class Canvas:
         box = self._box
         height, width = self._size
         if shrink == 1 and window == (0, 0, height, width):
-            return resize(_with_plain_rows(box.of(image)), height, width, interpolation)
-        top, bottom, region_top, rows = _stretch(box.top, box.height, shrink, window.top, window.height, height)
-        left, right, region_left, columns = _stretch(box.left, box.width, shrink, window.left, window.width, width)
-        region = (region_left, region_top, columns, rows)
-        return resize(_with_plain_rows(image[top:bottom, left:right]), *window[2:], interpolation, region)
+            return self._resized(box.of(image), height, width, interpolation)
+        top, bottom, part_top, rows = _stretch(box.top, box.height, shrink, window.top, window.height, height)
+        left, right, part_left, columns = _stretch(box.left, box.width, shrink, window.left, window.width, width)
+        part = (part_left, part_top, columns, rows)
+        return self._resized(image[top:bottom, left:right], *window[2:], interpolation, part)
+
+    def _resized(self, image: Array, height: int, width: int, interpolation: str, part: Part | None = None) -> Array:
+        if not image[0].flags.c_contiguous:
+            image = owned(image)
+        return resize(image, height, width, interpolation, part)
 
 
-def _continued(size: int, start: int, length: int, mode: PaddingMode) -> Array:
+def continued(size: int, start: int, length: int, mode: PaddingMode) -> Array:
     """Return which pixels of a side stand in a run that may pass its ends."""
     before = max(0, -start)
     return np.pad(np.arange(size), (before, max(0, start + length - size)), mode)[start + before :][:length]
 
 
-def _fitting(fill: Colour, image: Array) -> Array:
+def fitting(fill: Colour, image: Array) -> Array:
     """Return a fill in the image's type."""
     given = np.asarray(fill)
     if given.dtype.kind in "biuf" and given.shape in ((), (1,), image.shape[2:]):
@@ -284,9 +299,3 @@ def _stretch(
     part_start = start / shrink - first + offset * scale
     part_length = min(wanted * scale, (end - first - part_start) * (1 - 1e-12))  # rounding must not pass the edge
     return first, end, part_start, part_length
-
-
-def _with_plain_rows(image: Array) -> Array:
-    if image[0].flags.c_contiguous:
-        return image
-    return owned(image)

@@ -11,21 +11,20 @@ from anyrec.codecs.images import owned, pixels_of
 from anyrec.errors import DataError, UsageError, with_location
 from anyrec.imaging.canvas import Canvas
 from anyrec.imaging.jpeg import decode_alike, plain_jpeg
-from anyrec.imaging.moving import Instances, Plan
+from anyrec.imaging.moving import Instances, Plan, rows_of
 from anyrec.imaging.shapes import pixel_role, size_of, taken_as
 from anyrec.imaging.stacking import Slots
+from anyrec.imaging.stacks import Stack, is_stack_of_images, leading_axes, plane_of
 from anyrec.imaging.user_functions import call_seeded
 from anyrec.imaging.values import AsPixels, Normalized, as_pillow, as_pixels, without_pillow
-from anyrec.ops import Apply, CropResize, Normalize, Op
-from anyrec.roles import Role
-from anyrec.schema import UNDECODED, Absent, Column, DecodeOptions, Field, MemberPath, Picture
+from anyrec.ops import Apply, CropResize, Frames, Normalize, Op
+from anyrec.roles import STACKS, Role
+from anyrec.schema import UNDECODED, Absent, Column, DecodeOptions, Field, Lazy, MemberPath, Picture, Region
 from anyrec.threads import SERIAL, Pool
 
 SMALL_PIXELS = 1 << 14
 MAX_IN_TASK = 128  # handing a task to a thread costs as much as decoding a small image
 ONLY_A_PATH = "an image is only a path, and anyrec reads no other files for it; embed the images' bytes"
-
-_PENDING = (Canvas, Normalized)
 
 AnyOp: TypeAlias = Op | Apply | Normalize | Callable[[Any, np.random.Generator], Any]
 
@@ -41,6 +40,16 @@ class SeededOp(NamedTuple):
     is_alone: bool = False  # for a callable: whether no other thread shares the global generators
     taken: dict[int, Plan] | None = None  # where an image leaves its own steps for its boxes
     labels: tuple[str, ...] = ()  # the fields that an Apply would leave behind if it changed the size
+    layout: Role | None = None  # of the clip or volume that the field is, or is grouped with
+    depths: dict[int, int] | None = None  # by sample, where several fields take the op
+
+    def along(self, op: Op, at: int, depth: int, name: str) -> Sequence[int] | None:
+        """Return the frames or slices that the op keeps, which are the same for all fields of a group."""
+        if self.depths is not None and self.depths.setdefault(at, depth) != depth:
+            raise UsageError(f"{name!r} has {depth} frames or slices, but its group has {self.depths[at]}")
+        if not depth:
+            raise DataError(f"{name!r} has no frames or slices")
+        return op.along(depth, self.random[at])
 
     def step(self, op: Op, at: int, height: int, width: int) -> CropResize:
         """Return a geometric op's step. The first field to ask plans it, and the others follow at their own scale."""
@@ -107,34 +116,22 @@ class ColumnDecoder:
         value = self.values[at]
         if not self.ops or value is Absent.FIELD:
             return _finished(value, self.location, at)
-        if value is None and needs_picture(self.field, self.ops[0].op):
-            raise null_picture(self.name, self.location(at))
-        is_mask = False
+        if value is None and self.field.kind == "picture" and isinstance(self.ops[0].op, Op | Normalize | Apply):
+            raise DataError(
+                f"{self.location(at)}: {self.name!r} is null, but its ops need an image; "
+                "on_error='skip' replaces such samples"
+            )
         for seeded in self.ops:
             op = seeded.op
             if isinstance(op, Op):
                 try:
-                    if self._role == "instances" and value is not None:
-                        if type(value) is not Instances:
-                            value = Instances(self.name, value)
-                        self._take(at, value, seeded, op, is_mask=True)
-                    elif not seeded.follow:
-                        if type(value) is not Canvas:
-                            if type(value) is not Picture:
-                                value = as_pixels(_finished(value, self.location, at))
-                            is_mask = self._is_mask(value)
-                            value = Canvas(value)
-                        self._take(at, value, seeded, op, is_mask=is_mask)
-                    if seeded.follow:
-                        value = seeded.follow(at, value)
+                    value = self._moved(at, value, seeded, op)
                 except DataError as error:
                     raise _located(error, self.location(at)) from None
                 except UsageError as error:
                     raise with_location(error, self.location(at)) from None
             elif isinstance(op, Normalize):
-                value = Normalized.of(as_pixels(_finished(value, self.location, at)), op, self.name)
-                if isinstance(op, AsPixels):
-                    value = value.planes.transpose(1, 2, 0)
+                value = self._normalized(as_pixels(_finished(value, self.location, at)), seeded, op)
             elif isinstance(op, Apply):
                 value = self._apply(at, value, seeded, op)
             else:
@@ -145,19 +142,73 @@ class ColumnDecoder:
             return _finished(value, self.location, at)
         return without_pillow(_finished(value, self.location, at))
 
-    def _take(self, at: int, canvas: Canvas, seeded: SeededOp, op: Op, *, is_mask: bool) -> None:
+    def _moved(self, at: int, value: Any, seeded: SeededOp, op: Op) -> Any:
+        """Note a geometric op's step. No pixel is read for it yet."""
+        if self._role == "instances" and value is not None:
+            if type(value) is not Instances:
+                value = Instances(self.name, _finished(value, self.location, at))
+            self._take(at, value, seeded, op)
+        elif not seeded.follow:
+            if not isinstance(value, Canvas):
+                if type(value) not in (Picture, Region):
+                    value = as_pixels(_finished(value, self.location, at))
+                if isinstance(op, Frames) and self._has_only_rows(value, seeded):
+                    rows = seeded.along(op, at, len(value), self.name)
+                    return rows_of(self.name, value, np.array(rows), len(value))
+                value = self._canvas(value, seeded)
+            self._take(at, value, seeded, op)
+        if seeded.follow:
+            return seeded.follow(at, value)
+        return value
+
+    def _has_only_rows(self, value: Any, seeded: SeededOp) -> bool:
+        """Tell whether a field goes with a clip's frames without having pixels, as a label for each does."""
+        has_rows = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+        return has_rows and self._role not in ("image", "mask", *STACKS) and not is_stack_of_images(value)
+
+    def _canvas(self, value: Any, seeded: SeededOp) -> Canvas:
+        leading = leading_axes(value, seeded.layout, self._role)
+        if leading:
+            canvas: Canvas = Stack(value, leading)
+            canvas.is_mask = self._is_mask(plane_of(self.name, value, leading))
+            return canvas
+        is_mask = self._is_mask(value)
+        canvas = Canvas(value)
+        canvas.is_mask = is_mask
+        return canvas
+
+    def _normalized(self, value: Any, seeded: SeededOp, op: Normalize) -> Any:
+        leading = leading_axes(value, seeded.layout, self._role)
+        if leading:
+            plane_of(self.name, value, leading)
+            return Normalized.of_stack(value, op, self.name, seeded.layout)
+        normalized = Normalized.of(value, op, self.name)
+        if isinstance(op, AsPixels):
+            return normalized.planes.transpose(1, 2, 0)
+        return normalized
+
+    def _take(self, at: int, canvas: Canvas, seeded: SeededOp, op: Op) -> None:
+        is_mask = canvas.is_mask
         step = seeded.step(op, at, *canvas.size)
         fill = op.fill
         if type(fill) is not int and isinstance(fill, Mapping):
             fill = fill.get(self.name, 0)
         if is_mask and np.ndim(fill):
             raise UsageError(f"a colour cannot fill the mask {self.name!r}; give fill by field, as a dict")
+        if isinstance(canvas, Stack):
+            kept = seeded.along(op, at, len(canvas), self.name)
+            if kept is not None:
+                canvas.pick(kept, fill, op.padding_mode)
+        elif op.layout and not (isinstance(op, Frames) and seeded.plans is not None):  # a still may go with a clip
+            raise UsageError(f"{op} takes a {op.layout}, but {self.name!r} is an image of {list(canvas.size)}")
         canvas.take(step, "nearest" if is_mask else op.interpolation, fill, op.padding_mode)
 
     def _is_mask(self, value: Any) -> bool:
         """Arrays of one shape and type share a role, and small ones take less time to flip than to judge."""
         if type(value) is Picture:
             return value.style.mode == "mask" or self._role == "mask"
+        if type(value) is Region:
+            value = value.blank()
         kind: object = type(value)
         if isinstance(value, np.ndarray):
             kind = (value.shape, value.dtype)
@@ -188,7 +239,7 @@ class ColumnDecoder:
 
     def _call(self, at: int, value: Any, seeded: SeededOp) -> Any:
         given = _finished(value, self.location, at)
-        if type(value) in (Canvas, Picture):
+        if isinstance(value, Lazy | Picture) and isinstance(given, np.ndarray):
             given = owned(given)  # the function may change it
         (draw,) = seeded.random[at]
         rng = np.random.default_rng(int(draw * 2**53))
@@ -210,9 +261,11 @@ def _finished(value: Any, location: Callable[[int], str], at: int) -> Any:
             jpeg = plain_jpeg(value)
             pixels = jpeg and jpeg.decode(jpeg.header.height)
             return pixels_of(value) if pixels is None else pixels
-        if isinstance(value, _PENDING):
+        if type(value) is Normalized:
             return value.pixels()
         if type(value) in UNDECODED:
+            if isinstance(value, Lazy):
+                return value.read()
             return _decoded_inside(value, value.styles)
     except DataError as error:
         raise _located(error, location(at)) from None
@@ -223,11 +276,12 @@ def decoded_apart(values: Column, location: Callable[[int], str], pool: Pool) ->
     """Return the values with each image decoded into an array of its own."""
 
     def decode_at(at: int) -> Any:
-        if type(values[at]) is Picture:
-            return owned(_finished(values[at], location, at))
-        return _finished(values[at], location, at)
+        value = _finished(values[at], location, at)
+        if value is not values[at] and isinstance(value, np.ndarray):
+            return owned(value)
+        return value
 
-    if pool is SERIAL:
+    if pool is SERIAL or len(values) == 1:
         return list(map(decode_at, range(len(values))))
     parts = pool.map(lambda span: list(map(decode_at, span)), pool.slices(len(values)))
     return [value for part in parts for value in part]
@@ -246,16 +300,6 @@ def _decoded_inside(value: Any, styles: Mapping[MemberPath, DecodeOptions], path
     if styles[path].mode == "encoded":
         return value["bytes"]
     return owned(pixels_of(Picture(value["bytes"], style=styles[path])))
-
-
-def needs_picture(field: Field, first_op: object) -> bool:
-    """Tell whether a field's ops cannot take a null. Only a function fn(value, rng) is given one."""
-    return field.kind == "picture" and isinstance(first_op, Op | Normalize | Apply)
-
-
-def null_picture(name: str, location: str) -> DataError:
-    """Return the error for a null that is given to ops."""
-    return DataError(f"{location}: {name!r} is null, but its ops need an image; on_error='skip' replaces such samples")
 
 
 def _located(error: DataError, location: str) -> DataError:

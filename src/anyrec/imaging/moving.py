@@ -158,6 +158,8 @@ def rows_of(name: str, value: Any, rows: Array, count: int) -> Any:
 class Instances(Canvas):
     """Masks of [N, H, W]. Each is a plane of its own until the end, so none is made only to be dropped."""
 
+    is_mask = True
+
     def __init__(self, name: str, masks: Any) -> None:
         masks = array_of(masks)
         if masks.ndim != 3:

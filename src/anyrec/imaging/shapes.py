@@ -10,8 +10,8 @@ import numpy as np
 from anyrec.codecs.images import MAX_CHANNELS, describe
 from anyrec.errors import DataError, UsageError
 from anyrec.layouts.names import TARGET_FIELDS
-from anyrec.roles import Role
-from anyrec.schema import Array, Field, Picture
+from anyrec.roles import STACKS, Role
+from anyrec.schema import Array, Field, Picture, Region
 
 SMALLEST_SIDE = 8
 
@@ -47,9 +47,9 @@ def array_of(value: Any) -> Array:
 
 def has_pixels(value: Any) -> bool:
     """Tell whether a value is a picture, or an array of [H, W] or [H, W, C]."""
-    if not isinstance(value, np.ndarray):
+    if not isinstance(value, np.ndarray | Region):
         return isinstance(value, Picture)
-    return value.dtype.kind in "biufc" and value.ndim in (2, 3) and np.atleast_3d(value).shape[2] <= MAX_CHANNELS
+    return value.dtype.kind in "biufc" and value.ndim in (2, 3) and (*value.shape, 1)[2] <= MAX_CHANNELS
 
 
 def pixel_role(value: Any) -> Role | None:
@@ -70,6 +70,8 @@ def pixel_role(value: Any) -> Role | None:
 
 def taken_as(name: str, role: Role | None, value: Any) -> Role:
     """Return whether the built-in ops take a value as an image or as a mask, or refuse it."""
+    if role in STACKS:
+        role = "image"
     if role not in ("image", "mask"):
         role = pixel_role(value)
     if role and has_pixels(value):
@@ -95,6 +97,10 @@ def role_call(name: str, value: Any) -> str:
         role = "anyrec.roles.Points()"
     elif array.ndim == 3 and array.dtype.kind in "biu":
         role = "'instances'"
+    elif array.ndim == 4 and array.shape[-1] == 3:
+        role = "'video'"
+    elif array.ndim in (3, 4) and min(array.shape[:3]) >= SMALLEST_SIDE:
+        role = "'volume'"
     if name.isidentifier():
         return f"ds.with_roles({name}={role})"
     return f"ds.with_roles(**{{{name!r}: {role}}})"

@@ -10,6 +10,7 @@ from anyrec.errors import UsageError
 from anyrec.imaging.shapes import has_pixels
 from anyrec.lazy import is_instance
 from anyrec.ops import Normalize
+from anyrec.roles import Role
 from anyrec.schema import Array
 
 
@@ -62,6 +63,10 @@ def affine(op: Normalize, name: str, channels: int, stored: np.dtype[Any]) -> tu
     return (1 / (full * std)).astype(working), (-mean / std).astype(working)
 
 
+def _working_type(op: Normalize) -> np.dtype[Any]:
+    return np.dtype(op.dtype.replace("bfloat16", "float32"))  # which torch narrows later
+
+
 class AsPixels(Normalize):
     """Stands for a `Normalize` that runs later, on a device, and needs the image as [H, W, C]."""
 
@@ -72,7 +77,7 @@ class AsPixels(Normalize):
 class Normalized(NamedTuple):
     """An image that is normalised when its place in the batch is known, so that it is copied only once."""
 
-    planes: Array  # [C, H, W], as a view
+    planes: Array  # with the channels before the height, as a view
     factor: Array
     term: Array
     dtype: np.dtype[Any]
@@ -84,8 +89,19 @@ class Normalized(NamedTuple):
             found = getattr(image, "shape", type(image).__name__)
             raise UsageError(f"Normalize takes an image, [H, W] or [H, W, C], but {name!r} is {found}")
         planes = np.atleast_3d(image).transpose(2, 0, 1)
-        dtype = np.dtype(op.dtype.replace("bfloat16", "float32"))  # which torch narrows later
-        return cls(planes, *affine(op, name, len(planes), image.dtype), dtype)
+        return cls(planes, *affine(op, name, len(planes), image.dtype), _working_type(op))
+
+    @classmethod
+    def of_stack(cls, values: Array, op: Normalize, name: str, layout: Role | None) -> "Normalized":
+        """Do as `of` for a clip or a volume."""
+        if values.ndim == 3:
+            values = values[..., None]
+        elif layout == "volumes":
+            values = np.moveaxis(values, 0, 3)
+        factor, term = affine(op, name, values.shape[3], values.dtype)
+        if layout == "video":
+            return cls(np.moveaxis(values, 3, 1), factor, term, _working_type(op))
+        return cls(np.moveaxis(values, 3, 0), factor[..., None], term[..., None], _working_type(op))
 
     def into(self, out: Array) -> Array:
         """Write the result, and return it."""

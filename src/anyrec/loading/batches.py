@@ -7,13 +7,13 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import cache, partial
+from itertools import filterfalse
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from anyrec.codecs.images import owned
 from anyrec.errors import DataError, RefusedError, UsageError
-from anyrec.imaging.decoder import null_picture
 from anyrec.imaging.stacking import stack
 from anyrec.imaging.user_functions import UserFunction, call_seeded, seeded_by
 from anyrec.imaging.values import without_pillow
@@ -176,56 +176,36 @@ def _is_nothing(value: Any) -> bool:
     return value is None or value is Absent.FIELD or (isinstance(value, list | tuple) and not value)
 
 
-def first_readable(source: Source, position: int, stand_ins: Iterable[int], pictures: Sequence[str]) -> int:
-    """Return the position itself, or else the first stand-in that can be read and has all of `pictures`."""
-    error = _error_of(source, position, pictures)
-    if error is None:
-        return position
-    log.warning("skipping a bad sample: %s", error)
-    for stand_in in stand_ins:
-        if _error_of(source, stand_in, pictures) is None:
-            return stand_in
-    raise DataError(f"too many samples are bad to skip: all that were tried in place of this one are too. {error}")
+class Replaced(NamedTuple):
+    """A bad sample, for which another stands."""
 
-
-def _error_of(source: Source, position: int, pictures: Sequence[str]) -> DataError | None:
-    def read(positions: Array) -> list[None]:
-        columns = source.fetch(positions, None, SERIAL)
-        for name in pictures:
-            if name in columns and columns[name][0] is None:
-                raise null_picture(name, source.location(position))
-        decode_batch(source, columns, positions, SERIAL)
-        return [None]
-
-    return each_or_error(read, np.array([position]))[0]
+    position: int
+    error: str
 
 
 class Tally:
     """Counts the bad samples among those that a loader has handed out."""
 
-    def __init__(self, source: Source, max_bad_share: float, pictures: Sequence[str]) -> None:
+    def __init__(self, max_bad_share: float) -> None:
         if not 0 <= max_bad_share <= 1:
             raise UsageError(f"max_bad_share is a share from 0 to 1, not {max_bad_share!r}")
-        self._source = source
-        self._pictures = pictures
         self._max_bad_share = max_bad_share
         self._different: set[int] = set()  # so that a few bad samples do not add up over the epochs
         self._read = 0
         self.skipped = 0
 
-    def add(self, read: int, bad: Array) -> None:
-        """Count a batch of `read` samples, of which those at the positions `bad` were replaced."""
+    def add(self, read: int, bad: Sequence[Replaced]) -> None:
+        """Count a batch of `read` samples, of which some were replaced."""
         self._read += read
-        if not len(bad):
+        if not bad:
             return
         self.skipped += len(bad)
         if len(self._different) <= ALWAYS_SKIPPED:
-            self._different.update(bad.tolist())
+            self._different.update(position for position, _ in bad)
         if len(self._different) > ALWAYS_SKIPPED and self.skipped > self._max_bad_share * self._read:
-            last = _error_of(self._source, int(bad[-1]), self._pictures)
             raise DataError(
                 f"{self.skipped} of the {self._read} samples read were bad, too many to skip. `anyrec verify` lists "
-                f"them, and max_bad_share=1 goes on regardless. The last: {last}"
+                f"them, and max_bad_share=1 goes on regardless. The last: {bad[-1].error}"
             )
 
 
@@ -234,7 +214,7 @@ class BuiltBatch(NamedTuple):
 
     batch: Any  # columns, or what `collate` made
     tuple_fields: TupleFields  # the columns to hand out as a tuple
-    bad: Array  # the positions that stand-ins replaced
+    bad: list[Replaced]
 
 
 class Finishing(NamedTuple):
@@ -263,6 +243,7 @@ class BatchBuilder:
         transform, _, collate = self.finishing
         self._transform = transform and UserFunction(self.groups.adapted(transform))
         self._collate = collate and UserFunction(collate)
+        self._lazy = frozenset(() if self.source.info.is_mapped else self.groups.lazy)
         self._viewed = {name for fields, _ in self.groups.views() for name in fields}
         for name in self._viewed & self.finishing.pad.keys():
             raise UsageError(f"pad cannot fill up the views of {name!r}; pass a collate that does")
@@ -276,12 +257,13 @@ class BatchBuilder:
     def build(self, plan: BatchPlan, pool: Pool, fetched: Columns | None = None) -> BuiltBatch:
         """Fetch the plan's samples unless they are given, decode them, and apply the ops."""
         positions = plan.positions
+        bad: list[Replaced] = []
         try:
             batch = self._decode(plan, positions, pool, fetched)
         except DataError as error:
             if not self.skips_errors or isinstance(error, RefusedError):
                 raise
-            positions = self._with_stand_ins(plan)
+            positions, bad = self._with_stand_ins(plan)
             batch = self._decode(plan, positions, pool)
         replaced = positions != plan.positions
         added: Columns = {}
@@ -289,7 +271,7 @@ class BatchBuilder:
             added["index"] = positions
         if self.marks_padding:
             added["padding"] = plan.padding | replaced
-        return BuiltBatch(*self._finish(batch, added, plan, positions), plan.positions[replaced])
+        return BuiltBatch(*self._finish(batch, added, plan, positions), bad)
 
     def _decode(self, plan: BatchPlan, positions: Array, pool: Pool, fetched: Columns | None = None) -> Columns:
         columns = self._fetch(plan, positions, pool, fetched)
@@ -326,7 +308,7 @@ class BatchBuilder:
         source = self.source
         stored = source.before_maps()
         if not stored.info.is_mapped:
-            fetched = fetched or stored.fetch(positions, None, pool)
+            fetched = fetched or stored.fetch(positions, None, pool.lazily(self._lazy))
         if fetched is not None and stored is source:
             return fetched
 
@@ -375,13 +357,33 @@ class BatchBuilder:
             fields = (*fields, *(f"{name}_length" for name in pad), *(added.keys() & {"index"}))
         return padded(batch, pad) | added, fields
 
-    def _with_stand_ins(self, plan: BatchPlan) -> Array:
+    def _with_stand_ins(self, plan: BatchPlan) -> tuple[Array, list[Replaced]]:
         """Return the plan's positions, each bad one replaced by one that depends only on seed, epoch and slot."""
-        positions = []
-        for slot, position in zip(plan.slots.tolist(), plan.positions.tolist(), strict=True):
-            stand_ins = self.sampler.stand_ins(slot, self.seed, plan.epoch)
-            positions.append(first_readable(self.source, position, stand_ins, self.groups.pictures))
-        return np.array(positions)
+        positions = plan.positions.copy()
+        bad = []
+        for at, slot in enumerate(plan.slots.tolist()):
+            fails = partial(self._error_of, plan._replace(slots=plan.slots[at : at + 1]))
+            error = fails(positions[at])
+            if error is None:
+                continue
+            log.warning("skipping a bad sample: %s", error)
+            bad.append(Replaced(int(positions[at]), str(error)))
+            stand_in = next(filterfalse(fails, self.sampler.stand_ins(slot, self.seed, plan.epoch)), None)
+            if stand_in is None:
+                raise DataError(
+                    f"too many samples are bad to skip: all that were tried in place of this one are too. {error}"
+                )
+            positions[at] = stand_in
+        return positions, bad
+
+    def _error_of(self, plan: BatchPlan, position: int) -> DataError | None:
+        """Try a sample with one slot's draws, since damage shows only in the part that the ops keep."""
+
+        def read(positions: Array) -> list[None]:
+            self._decode(plan, positions, SERIAL)
+            return [None]
+
+        return each_or_error(read, np.array([position]))[0]
 
 
 def _collated(collate: Callable[[list[Any]], Any], samples: list[Any], added: Columns) -> Any:

@@ -10,24 +10,27 @@ import numpy as np
 
 from anyrec.codecs.image_files import GREY_MODES, header
 from anyrec.errors import DataError, UsageError
-from anyrec.imaging.decoder import AnyOp, SeededOp, needs_picture
+from anyrec.imaging.decoder import AnyOp, SeededOp
 from anyrec.imaging.moving import PIXELS, PROBES, Mover, Plan, Sample, are_relative, settled_roles
 from anyrec.imaging.shapes import are_alike, could_be_geometry, pixel_role, role_call, size_of, sizes_of, taken_as
+from anyrec.imaging.stacks import is_stack_of_images, leading_axes, plane_of
 from anyrec.imaging.user_functions import UserFunction
 from anyrec.imaging.values import as_pixels
 from anyrec.layouts.names import TARGET_FIELDS
 from anyrec.lazy import cached_property
-from anyrec.ops import Apply, Normalize, Op, Resize, Views
+from anyrec.ops import Apply, Frames, Normalize, Op, Resize, Views
 from anyrec.order import uniform
-from anyrec.roles import Boxes, Points, Role
-from anyrec.schema import Absent, Array, Picture, evenly_spaced
+from anyrec.roles import STACKS, Boxes, Points, Role
+from anyrec.schema import Absent, Array, Picture, Region, evenly_spaced
 from anyrec.sources.base import Source, each_or_error
-from anyrec.threads import SERIAL
+from anyrec.threads import SERIAL, Pool
 
 Ops = Mapping[Any, AnyOp | Views | Sequence[AnyOp | Views]]
 
+IMAGES = ("image", *STACKS)
 STREAM = 1  # keeps the ops' random numbers apart from others
 LIBRARIES = ("torchvision.transforms.v2", "albumentations")  # whose transforms are adapted
+_FOREIGN_STACK = "{!r} is a clip or a volume, to which other libraries' transforms are not adapted; use a lambda"
 
 
 class OpGroups:
@@ -50,9 +53,8 @@ class OpGroups:
             for number, (_, op) in enumerate(self._entries)
             if not isinstance(op, Op | Normalize)
         }
-        self.pictures = [  # the fields in which a null is a bad sample
-            name for name, field in self._schema.items() if needs_picture(field, next(iter(self._ops_of(name)), None))
-        ]
+        self.lazy = [name for name in self._schema if isinstance(next(iter(self._ops_of(name)), None), Op)]
+        self.layouts = self._layouts()
         self._movers: dict[tuple[str, ...], Mover] = {}
         self._left_behind: tuple[str, ...] = ()  # by an Apply that changes the size
         self._moving: set[int] = set()  # the numbers of other libraries' geometric transforms
@@ -76,9 +78,27 @@ class OpGroups:
             self._entries.append((fields, _checked(op, fields)))
         return range(start, len(self._entries))
 
+    def _layouts(self) -> dict[str, Role]:
+        """Return the fields that are clips or volumes by their role or by an op, and those grouped with one."""
+        layouts: dict[str, Role] = {}
+        for name, field in self._schema.items():
+            stated = [field.role, *(getattr(op, "layout", None) for op in self._ops_of(name) if isinstance(op, Op))]
+            layouts.update((name, layout) for layout in reversed(stated) if layout in STACKS and layout)
+        for fields, op in self._entries:
+            leader = next((name for name in fields if name in layouts), None)
+            if leader is None:
+                continue
+            layouts = dict.fromkeys(fields, layouts[leader]) | layouts
+            for name in fields:
+                if isinstance(op, Op) and isinstance(self._schema[name].role, Boxes | Points):
+                    raise UsageError(f"{name!r} cannot follow a clip or a volume; move both in transform=")
+            if isinstance(op, Apply) and _is_foreign(op.fn):
+                raise UsageError(_FOREIGN_STACK.format(leader))
+        return layouts
+
     @cached_property
     def _samples(self) -> list[Sample]:
-        return _probed(self._source)
+        return _probed(self._source, SERIAL.lazily(self.lazy))
 
     @cached_property
     def _roles(self) -> dict[str, Role | None]:
@@ -105,7 +125,7 @@ class OpGroups:
         labels = [name for name in self._roles if name not in self._left_alone and self._is_label(name)]
         with_function = {name for number in self.functions.keys() - self.together for name in self._entries[number][0]}
         self._left_behind = tuple(name for name in labels if name not in with_function)
-        images = [name for name, role in self._roles.items() if role == "image" or (role is None and name in moved)]
+        images = [name for name, role in self._roles.items() if role in IMAGES or (role is None and name in moved)]
         for name in labels:
             others = [image for image in images if image != name]
             owners = [image for image in others if image in moved] or others
@@ -132,6 +152,8 @@ class OpGroups:
             return transform
         from anyrec.imaging.foreign import Foreign, moves
 
+        for name in self.layouts:
+            raise UsageError(_FOREIGN_STACK.format(name))
         roles = self._roles
         group = [name for name, role in roles.items() if role in PIXELS or isinstance(role, Boxes | Points)]
         if "image" not in roles.values():
@@ -163,19 +185,26 @@ class OpGroups:
     def _is_normalised(self, name: str) -> bool:
         """A group's `Normalize` is meant for its images, and not for its masks and boxes."""
         if self._roles[name] or self._is_follower(name):
-            return self._roles[name] == "image"
+            return self._roles[name] in IMAGES
         for value in self._values(name):
-            if pixel_role(value) == "mask":
+            if pixel_role(self._plane(name, value)) == "mask":
                 raise UsageError(
                     f"Normalize cannot tell whether {name!r} is a grey image or class ids. "
                     f"Say which, as in {role_call(name, value)}, or with 'image'"
                 )
         return True
 
+    def _plane(self, name: str, value: Any) -> Any:
+        """Return what the image ops see of a value: one frame or slice, or else all of it."""
+        leading = leading_axes(value, self.layouts.get(name), self._roles[name])
+        if not leading:
+            return value
+        return plane_of(name, value, leading)
+
     def _check_takes_ops(self, name: str) -> None:
         """Refuse a field that its first op cannot take, or would take for an image though it may be none."""
         role = self._roles[name]
-        if not isinstance(self._ops_of(name)[0], Op):
+        if not isinstance(self._ops_of(name)[0], Op) or self._only_picks(name):
             return
         mover = next(mover for group, mover in self._movers.items() if name in group)
         for sample in [sample for sample in self._samples if sample.get(name) is not None][:1]:
@@ -185,6 +214,9 @@ class OpGroups:
                 if len(size) == 2 and (np.ndim(value) != 3 or not are_alike(np.shape(value)[1:], size)):
                     raise UsageError(f"instances are [N, H, W] as their image is, but {name!r} is {np.shape(value)}")
                 continue
+            if name in self.layouts and not isinstance(value, np.ndarray | Picture):
+                continue  # a file, which only decoding can judge
+            value = self._plane(name, value)
             taken = taken_as(name, role, value)
             blends = any(
                 op.resizes and op.interpolation != "nearest" for op in self._ops_of(name) if isinstance(op, Op)
@@ -194,7 +226,7 @@ class OpGroups:
                     f"a resize cannot tell whether {name!r} is a grey image or class ids. "
                     f"Say which, as in ds.with_roles(**{{{name!r}: 'mask'}}), or with 'image'"
                 )
-            if role or len(size) != 2 or np.ndim(value) != 3:
+            if role or name in self.layouts or len(size) != 2 or np.ndim(value) != 3:
                 continue
             is_stack = mover.boxes in sample and value.shape[2] == len(sample[mover.boxes or ""])
             if is_stack or (taken == "image" and not are_alike(size_of(value), size)):
@@ -203,12 +235,15 @@ class OpGroups:
     def _is_label(self, name: str) -> bool:
         """Tell whether a field lies on an image, or has no role and could."""
         role = self._roles[name]
-        if role in ("image", "fixed"):
-            return role == "image" and name in TARGET_FIELDS
+        if role in (*IMAGES, "audio", "fixed"):
+            return role in IMAGES and name in TARGET_FIELDS
         if role not in (None, "label"):
             return True
         if self._geometry(name):
-            return name in TARGET_FIELDS or any(pixel_role(value) == "mask" for value in self._values(name))
+            if self._only_picks(name):
+                return self._example(name) is not None and not any(map(is_stack_of_images, self._values(name)))
+            planes = [self._plane(name, value) for value in self._values(name)]
+            return name in TARGET_FIELDS or any(pixel_role(plane) == "mask" for plane in planes)
         return self._example(name) is not None
 
     def _example(self, name: str) -> Any:
@@ -255,9 +290,11 @@ class OpGroups:
             draws = op.draws if isinstance(op, Op) else 1  # a function's one number seeds its generators
             random = uniform(STREAM, seed, epoch, number, slots[:, None], np.arange(draws)).tolist()
             plans: dict[int, Plan] | None = None
+            depths: dict[int, int] | None = None
             if len(fields) > 1:
                 plans = {}  # where the first field leaves its steps for the others
-            seeded = SeededOp(op, random, self.functions.get(number), plans, is_alone=seeds_globals)
+                depths = {}
+            seeded = SeededOp(op, random, self.functions.get(number), plans, is_alone=seeds_globals, depths=depths)
             mover = self._movers.get(fields) if isinstance(op, Op) else None
             taken: dict[int, Plan] = {}
             kept: dict[int, Array | None] = {}
@@ -269,6 +306,8 @@ class OpGroups:
                     own = seeded._replace(taken=taken)
                 elif isinstance(op, Apply) and self._schema[name].role in (None, "image"):
                     own = seeded._replace(labels=tuple(label for label in self._left_behind if label != name))
+                if name in self.layouts:
+                    own = own._replace(layout=self.layouts[name])
                 drawn.setdefault(name, []).append(own)
         return drawn
 
@@ -287,7 +326,7 @@ class OpGroups:
         other = self._geometry(image)
         if _random(own) != _random(other):
             return False
-        if role == "image" or (own and role is None and label in TARGET_FIELDS):
+        if role in IMAGES or (own and role is None and label in TARGET_FIELDS):
             return True  # a target may be cut to a size of its own
         if self._is_follower(label):
             return own == other
@@ -305,6 +344,10 @@ class OpGroups:
         """Return a field's ops that are known to move pixels, by their numbers."""
         own = {number: op for number, (fields, op) in enumerate(self._entries) if name in fields}
         return {number: op for number, op in own.items() if isinstance(op, Op) or number in self._moving}
+
+    def _only_picks(self, name: str) -> bool:
+        """Tell whether a field's geometric ops only choose frames, which any kind of value can take."""
+        return all(isinstance(op, Frames) for op in self._geometry(name).values())
 
     def _explain(self, label: str, image: str) -> str:
         others = [name for name in self._schema if name != label]
@@ -325,12 +368,12 @@ class OpGroups:
         return f"the ops would part {image!r} from {label!r}. Name them in one group: {call}. {way_out}"
 
 
-def _probed(source: Source) -> list[Sample]:
+def _probed(source: Source, pool: Pool) -> list[Sample]:
     """Return some samples, with their images not decoded. Reading far apart is dear, so only boxes ask for it."""
 
     def read(positions: Array) -> list[Sample]:
-        columns = source.fetch(positions, None, SERIAL).items()
-        samples = [{name: column[at] for name, column in columns} for at in range(len(positions))]
+        columns = source.fetch(positions, None, pool).items()
+        samples = [{name: _unread(column[at]) for name, column in columns} for at in range(len(positions))]
         return [{name: value for name, value in sample.items() if value is not Absent.FIELD} for sample in samples]
 
     fields = source.schema.values()
@@ -343,6 +386,12 @@ def _probed(source: Source) -> list[Sample]:
     if all(isinstance(sample, DataError) for sample in found):
         found = each_or_error(read, evenly_spaced(len(source), PROBES))
     return [sample for sample in found if isinstance(sample, dict)]
+
+
+def _unread(value: Any) -> Any:
+    if isinstance(value, Region):
+        return value.blank()
+    return value
 
 
 def _follow(mover: Mover, name: str, taken: dict[int, Plan], kept: dict[int, Array | None], at: int, value: Any) -> Any:

@@ -123,7 +123,7 @@ class Loader:
         self._window_bytes = window_bytes
         self._spare = BufferPool()
         self._groups = OpGroups(ops or {}, dataset.source)
-        self._tally = Tally(dataset.source, max_bad_share, self._groups.pictures)
+        self._tally = Tally(max_bad_share)
         self._finishing = Finishing(transform, dict(pad or {}), collate)
         self._take_over_normalising()
         if shuffle == "blocks" and sampler is None:
