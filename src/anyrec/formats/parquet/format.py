@@ -40,12 +40,12 @@ class ParquetFormat(WritableFormat["Parquet"]):
         return Parquet(file)
 
     def dialects(self) -> Sequence[Dialect]:
-        from anyrec.formats.parquet.columns import ColumnsDialect
+        from anyrec.formats.parquet.written import ParquetColumns
 
-        return [ColumnsDialect()]
+        return [ParquetColumns()]
 
     def dialects_for(self, container: "Parquet", options: Options) -> Sequence[Dialect]:
-        from anyrec.formats.parquet.columns import check_knows_masks
+        from anyrec.formats.parquet.written import check_knows_masks
 
         check_knows_masks(container, options)
         return self.dialects()
@@ -65,6 +65,6 @@ class ParquetFormat(WritableFormat["Parquet"]):
         return Metadata.beside(container.file)
 
     def inline_fields(self, container: "Parquet", metadata: Metadata, options: Options) -> Source:
-        from anyrec.formats.parquet.columns import written_fields
+        from anyrec.formats.parquet.written import written_fields
 
         return written_fields(container, metadata.manifest)

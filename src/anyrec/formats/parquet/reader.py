@@ -2,7 +2,7 @@
 
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from anyrec.errors import DataError, FormatError, with_location, wrap_parse_errors
-from anyrec.formats.dialect import Container
+from anyrec.errors import DataError, FormatError, wrap_parse_errors
+from anyrec.formats.table import Convert, Table, rows_of
 from anyrec.keys import offsets_of
 from anyrec.schema import Array, Column, evenly_spaced
 from anyrec.sources.base import joined, picked
@@ -30,7 +30,6 @@ KEPT_BYTES = 64 << 20  # of the row groups that are kept for the next read, in a
 MAX_KEPT = 256
 SIZE_PROBES = 8
 
-Convert = Callable[[Any], Column]
 Group = dict[str, list[Any]]  # each column as Arrow's arrays
 
 
@@ -91,10 +90,11 @@ class _Kept(NamedTuple):
 _kept: dict[int, _Kept] = {}  # by the id of the file's container, the oldest first
 
 
-class Parquet(Container):
+class Parquet(Table):
     """A Parquet file's row groups. A chunk is one group's part of a leaf, of which a nested column has several."""
 
     format = "parquet"
+    reads_groups = True
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
@@ -117,9 +117,6 @@ class Parquet(Container):
         self._checked: set[tuple[int, ...]] = set()
         self._steps: dict[tuple[int, ...], int] = {}  # a batch's rows, by group and leaves
         weakref.finalize(self, _kept.pop, id(self), None)
-
-    def __len__(self) -> int:
-        return int(self.bounds[-1])
 
     def leaves(self, names: Sequence[str]) -> list[int]:
         """Return the stored columns of some of the table's."""
@@ -210,16 +207,7 @@ class Parquet(Container):
         if len(arrays) > 1:
             shares = _shares(rows, offsets_of(list(map(len, arrays))))
             return joined([self._rows([arrays[at]], share, name, convert) for at, share in shares.items()])
-        array = rows_of(arrays[0], rows)
-        try:
-            return convert(array)
-        except DataError as error:
-            raise with_location(error, f"{self.file.name}, column {name!r}") from None
-        except (ValueError, OverflowError, KeyError) as error:  # such as a date past the year 9999
-            raise DataError(
-                f"{self.file.name}: the column {name!r} has a value that Python cannot hold ({error}); "
-                "leave it out with fields="
-            ) from error
+        return self.converted(rows_of(arrays[0], rows), name, convert)
 
     def damaged_groups(self) -> Iterator[str]:
         """Describe each row group that cannot be read."""
@@ -300,21 +288,6 @@ def _shares(rows: Array, bounds: Array) -> dict[int, Array]:
     owners = bounds.searchsorted(rows, "right") - 1
     parts, starts = np.unique(owners, return_index=True)
     return dict(zip(parts.tolist(), np.split(rows - bounds[owners], starts[1:]), strict=True))
-
-
-def rows_of(array: Any, rows: Array) -> Any:
-    """Return these rows of an array of any type."""
-    if len(rows) == len(array) and (np.diff(rows) == 1).all():
-        return array
-    try:
-        return array.take(_arrow_indices(rows))
-    except pa.ArrowNotImplementedError:  # for the view types
-        return pa.concat_arrays([array[:0], *(array.slice(row, 1) for row in rows.tolist())])
-
-
-def _arrow_indices(rows: Array) -> Any:
-    """`pa.array` would import pandas."""
-    return pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))])
 
 
 def _start_of(chunk: Any) -> int:

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from anyrec.codecs import field_values
 from anyrec.errors import DataError, UsageError
-from anyrec.formats.parquet.columns import HUB_METADATA, KEY_COLUMN, OWN_METADATA, OWN_ROLES, is_file_struct
+from anyrec.formats.columns import HUB_METADATA, KEY_COLUMN, OWN_METADATA, OWN_ROLES, is_file_struct
 from anyrec.keys import ByteKeys, offsets_of, printable
 from anyrec.layouts.names import main_label, with_usual_roles
 from anyrec.metadata import FieldMeta, Manifest, load_block

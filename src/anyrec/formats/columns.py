@@ -1,4 +1,4 @@
-"""Makes fields of a Parquet file's columns and partitions, with the Hub's images and class names."""
+"""Makes fields of an Arrow table's columns and partitions, with the Hub's images and class names."""
 
 import json
 import re
@@ -13,15 +13,15 @@ import numpy as np
 import pyarrow as pa
 
 from anyrec.codecs.encodings import IMAGE, Encoding, infer_encoding
-from anyrec.codecs.image_files import file_type, orientation
-from anyrec.errors import DataError, FormatError, RefusedError, wrap_parse_errors
+from anyrec.codecs.image_files import orientation
+from anyrec.errors import DataError, RefusedError, wrap_parse_errors
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.members import MODE_PROBES, role_of_pictures, usual_mode
-from anyrec.formats.parquet.reader import Convert, Parquet, reading, rows_of
+from anyrec.formats.table import Convert, Table, rows_of
 from anyrec.imaging.decoder import ONLY_A_PATH
 from anyrec.keys import ByteKeys, as_bytes, byte_keys
 from anyrec.lazy import cached_property
-from anyrec.metadata import SIDECAR_SUFFIX, Manifest
+from anyrec.metadata import SIDECAR_SUFFIX
 from anyrec.roles import checked
 from anyrec.schema import Array, Column, Columns, DecodeOptions, Field, Key, Options, Picture, evenly_spaced, field_of
 from anyrec.sources.base import Fields, Source
@@ -60,12 +60,16 @@ class ColumnsDialect(Dialect):
 
     name = "columns"
 
-    def detect(self, container: Parquet) -> Evidence:
+    def detect(self, container: Table) -> Evidence:
         return Evidence(Strength.FALLBACK, "each column is a field")
 
-    def open(self, container: Parquet, options: Options) -> Source:
+    def unsettled_images(self, container: Any) -> list[str]:
+        """Name the image columns of which nothing says whether EXIF applies."""
+        return []
+
+    def open(self, container: Table, options: Options) -> Source:
         with wrap_parse_errors(container.file.name):
-            stated = _features_of(container)
+            stated = features_of(container)
             features = {name: feature for name, feature in stated.items() if isinstance(feature, dict)}
             described = {name: feature for name, feature in stated.items() if _says_more(feature)}
             kinds = {name: feature.get("_type") for name, feature in features.items()}
@@ -80,14 +84,14 @@ class ColumnsDialect(Dialect):
         wanted = [name for name in types if name in (options.fields or types)]
         structs = [name for name in wanted if is_file_struct(types[name])]
         media = {name: features[name] for name in structs if kinds.get(name) not in (None, "Image")}
-        unsettled = _unsettled_images(container)
+        unsettled = self.unsettled_images(container)
         for name in wanted:
             if not _may_hold_files(types[name]) or name in media:
                 continue
             if name in settings:
                 decoding[name] = DecodeOptions(settings[name]["mode"], settings[name]["exif"])
             else:
-                files = _files_in_group(container, name, 0)
+                files = files_in_group(container, name, 0)
                 if kinds.get(name) != "Image" and infer_encoding(files) != Encoding(IMAGE):
                     continue
                 decoding[name] = DecodeOptions(_mode_of(container, name, files), exif=True)
@@ -103,7 +107,7 @@ class ColumnsDialect(Dialect):
             features=media | {name: described[name] for name in wanted if name in described},
             hints=DialectHints(decoding, roles),
         )
-        return Declared(_ColumnSource(container, schema, converters, partitions, wanted, info), options)
+        return Declared(ColumnSource(container, schema, converters, partitions, wanted, info), options)
 
 
 def _says_more(feature: Any) -> bool:
@@ -113,62 +117,21 @@ def _says_more(feature: Any) -> bool:
     return any(image is not feature or image.get("mode") for _, image in leaves(feature, "Image"))
 
 
-def _features_of(container: Parquet) -> dict[str, Any]:
+def features_of(container: Table) -> dict[str, Any]:
     """Return what the Hub's metadata says of each column."""
     return dict((_stated(container, HUB_METADATA).get("info") or {}).get("features") or {})
 
 
-def _stated(container: Parquet, key: bytes) -> Any:
+def _stated(container: Table, key: bytes) -> Any:
     return json.loads((container.schema.metadata or {}).get(key, b"{}"))
 
 
-def _unsettled_images(container: Parquet) -> list[str]:
-    """Name the image columns of a file by anyrec 0.2, whose masks and EXIF setting were in its sidecar alone.
+class ColumnSource(Source):
+    """Reads each field from a column, through its converter."""
 
-    Unlike `datasets`, that declared only images and classes, and wrote neither dictionaries nor statistics.
-    """
-    if list(container.schema.metadata or {}) != [HUB_METADATA] or not len(container):
-        return []
-    with reading(container.file.name):
-        features = _features_of(container)
-        kinds = {name: feature.get("_type") for name, feature in features.items() if isinstance(feature, dict)}
-        images = [name for name in container.schema.names if kinds.get(name) == "Image"]
-        if not images or not set(kinds.values()) <= {"Image", "ClassLabel"}:
-            return []
-        chunks = container.chunks(0, container.leaves(images))
-        if any(chunk.has_dictionary_page or chunk.is_stats_set for chunk in chunks):
-            return []
-    return images
-
-
-def check_knows_masks(container: Parquet, options: Options) -> None:
-    """Refuse a file whose lost sidecar may have named masks that would now be read as images."""
-    for name in _unsettled_images(container):
-        if options.roles or name == "image" or name not in (options.fields or [name]):
-            continue
-        files = _files_in_group(container, name, 0)
-        if role_of_pictures(name, files) != "mask" and set(map(file_type, files)) != {"jpg"}:
-            raise FormatError(
-                f"{container.file.name} lacks its {SIDECAR_SUFFIX} file, which alone tells whether {name!r} holds "
-                f"masks. Put that back beside it, or name all masks, as in masks=[{name!r}] (--masks {name}). "
-                "If there are none, pass dialect='columns' (--dialect columns)"
-            )
-
-
-def written_fields(container: Parquet, manifest: Manifest) -> Source:
-    """Open the columns that anyrec wrote. Files come as their bytes."""
-    if container.file.size != manifest.data_bytes:
-        raise DataError(f"{container.file.name} is not the file that its .anyrec describes; remove that, or restore it")
-    container.checks_pages = False  # each value has its own checksum, so a flipped bit costs no whole page
-    fields = manifest.inline_fields.values()
-    converters = {field.name: files_of if field.kind == "picture" else values_of for field in fields}
-    return _ColumnSource(container, {field.name: field.as_field() for field in fields}, converters)
-
-
-class _ColumnSource(Source):
     def __init__(
         self,
-        container: Parquet,
+        container: Table,
         schema: dict[str, Field],
         converters: Mapping[str, Convert],
         constants: Mapping[str, Any] = {},
@@ -197,7 +160,7 @@ class _ColumnSource(Source):
     @cached_property
     def cost(self) -> ReadCost:
         rows = int(np.diff(self._container.bounds).max(initial=1))
-        shared = dict.fromkeys(self.schema, rows) if rows > 1 else {}
+        shared = dict.fromkeys(self.schema, rows) if rows > 1 and self._container.reads_groups else {}
         encoded = self._container.row_bytes() + OVERHEAD_BYTES * len(self.schema)
         decoded = self._container.decoded_row_bytes(self._wanted)
         return ReadCost(max(encoded, decoded), shared, encoded_bytes=encoded)
@@ -337,7 +300,7 @@ def _upright_pictures(column: Any) -> list[Any]:
     return pictures
 
 
-def _files_in_group(container: Parquet, name: str, position: int) -> list[bytes]:
+def files_in_group(container: Table, name: str, position: int) -> list[bytes]:
     """Return some files from all over the row group that holds a position."""
     if not len(container):
         return []
@@ -349,9 +312,9 @@ def _files_in_group(container: Parquet, name: str, position: int) -> list[bytes]
     return []
 
 
-def _mode_of(container: Parquet, name: str, first_files: list[bytes]) -> str:
+def _mode_of(container: Table, name: str, first_files: list[bytes]) -> str:
     """Each row group is a large read, so two others are asked only if the first has no plain colour."""
     if usual_mode(first_files) == "RGB":
         return "RGB"
-    later = (_files_in_group(container, name, position) for position in (len(container) // 2, len(container) - 1))
+    later = (files_in_group(container, name, position) for position in (len(container) // 2, len(container) - 1))
     return usual_mode(chain(first_files, *later))
