@@ -1,8 +1,10 @@
-"""Reads the arrays that a file holds as numpy would: some of their rows, or a whole `.npy`."""
+"""Reads the arrays that a file holds as numpy would: some of their rows, a box, or a whole `.npy`."""
 
 import io
 import math
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from anyrec.threads import Pool
 
 NPY_HEADER_SIZE = slice(8, 10)  # in version 1, after the magic string and the version
 GAP_BYTES = 4 << 10  # reading this much more costs less than another call
+BOX_GAP_BYTES = 12 << 10  # the same where only a part of it is copied again
 MAX_SPAN_BYTES = 16 << 20
 SHARED_BYTES = 1 << 20  # one thread's task
 LARGE_ROW_BYTES = 16 << 10  # from here on, a copy costs more than a call's bookkeeping
@@ -42,6 +45,50 @@ def read_rows(
         convert(range(len(starts)))
     else:
         pool.map(convert, pool.slices(len(starts), max(1, SHARED_BYTES // size)))
+    return out
+
+
+def read_box(file: File, start: int, shape: Shape, dtype: np.dtype[Any], box: Sequence[slice]) -> Array:
+    """Return `array[box]` of the array in C order at `start`. There is a rising slice for each axis."""
+    counts = []
+    steps = []
+    stride = math.prod(shape) * dtype.itemsize
+    for side, part in zip(shape, box, strict=True):
+        stride //= side or 1
+        kept = range(side)[part]
+        start += kept.start * stride
+        counts.append(len(kept))
+        steps.append(kept.step * stride)
+    if 0 in counts:
+        return np.empty(counts, dtype)
+    return _read_runs(file, start, counts, steps, dtype)
+
+
+def _read_runs(file: File, start: int, counts: list[int], steps: list[int], dtype: np.dtype[Any]) -> Array:
+    """Each read takes a run of the last axes, as many of them as leave only small gaps."""
+    cut = len(counts)
+    size = dtype.itemsize
+    while cut and (counts[cut - 1] == 1 or steps[cut - 1] - size <= BOX_GAP_BYTES):
+        cut -= 1
+        size += (counts[cut] - 1) * steps[cut]
+    starts = [start]
+    for count, step in zip(counts[:cut], steps, strict=False):
+        starts = [at for first in starts for at in range(first, first + count * step, step)]
+    out = np.empty(counts, dtype)
+    runs = out.reshape(len(starts), *counts[cut:])
+    if size * len(starts) == out.nbytes:
+        _fill(file, np.array(starts), size, out)
+    elif size > MAX_SPAN_BYTES:  # with its gaps, a run might not fit into memory
+        runs = np.squeeze(runs, tuple(1 + axis for axis, count in enumerate(counts[cut:]) if count == 1))
+        step, *inner = (step for count, step in zip(counts[cut:], steps[cut:], strict=True) if count > 1)
+        most = max(1, MAX_SPAN_BYTES // step)
+        for (first, run), at in product(zip(starts, runs, strict=True), range(0, runs.shape[1], most)):
+            part = run[at : at + most]
+            part[...] = _read_runs(file, first + at * step, list(part.shape), [step, *inner], dtype)
+    else:
+        with file.reading(starts, [size] * len(starts)) as stored:
+            for at, data in enumerate(stored):
+                runs[at] = np.ndarray(counts[cut:], dtype, data, strides=steps[cut:])
     return out
 
 
