@@ -1,4 +1,4 @@
-"""Defines the image operations for `Loader(ops=...)`. Sizes and defaults mean what they mean in torchvision."""
+"""Defines the operations for `Loader(ops=...)`. Images' sizes and defaults mean what they mean in torchvision."""
 
 import math
 import numbers
@@ -14,7 +14,7 @@ from anyrec.errors import UsageError
 
 __all__ = [
     "Apply", "AspectCrop", "CenterCrop", "CropResize", "Frames", "Normalize", "Op", "Pad", "RandomCrop",
-    "RandomFlip", "RandomResize", "RandomResizedCrop", "Resize", "Views",
+    "RandomFlip", "RandomResize", "RandomResizedCrop", "RandomSpan", "Resample", "Resize", "Views",
 ]  # fmt: skip
 
 Interpolation: TypeAlias = Literal["bilinear", "bicubic", "lanczos", "nearest"]
@@ -24,6 +24,7 @@ Border: TypeAlias = int | Sequence[int]
 PaddingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric"]
 Method = TypeVar("Method", bound=Callable[..., None])
 
+RATES = range(1000, 1_000_001)  # of sounds, in Hz
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by their constants
 
@@ -498,6 +499,53 @@ class Frames(Op):
         if self.at == "random":
             first = _random_start(spare, random[0])
         return [min(first + frame * self.stride, depth - 1) for frame in range(self.count)]
+
+
+@dataclass(frozen=True)
+class Resample:
+    """Decode a WAV, FLAC, MP3 or Ogg file to float32 [C, T] at one sample rate.
+
+    Args:
+        rate: The samples in a second.
+        mono: Give the mean of the channels, as [T].
+
+    Example:
+        >>> anyrec.ops.Resample(16000, mono=True)
+        Resample(rate=16000, mono=True)
+    """
+
+    rate: int
+    mono: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rate, numbers.Integral) or int(self.rate) not in RATES:
+            raise UsageError(f"rate is an int from {RATES[0]:,} to {RATES[-1]:,}, in Hz, not {self.rate!r}")
+        vars(self).update(rate=int(self.rate))
+
+
+@dataclass(frozen=True)
+class RandomSpan:
+    """Decode only a random span of a sound file, to float32 [C, T], or cut one from an array's last axis.
+
+    Zeros follow a sound that is too short. The fields of a group need one length, and get the same span.
+
+    Args:
+        samples: The span's length, at the rate that the sound has before this op.
+
+    Example:
+        >>> waves = ds.map(lambda sample: {"audio": np.ones(1000, "float32")})
+        >>> next(iter(anyrec.Loader(waves, 4, ops={"audio": anyrec.ops.RandomSpan(160)})))["audio"].shape
+        (4, 160)
+    """
+
+    samples: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.samples, numbers.Integral) or self.samples < 1:
+            raise UsageError(f"samples is a positive int, as in 2 * 16000, not {self.samples!r}")
+
+
+SoundOp: TypeAlias = Resample | RandomSpan
 
 
 @dataclass(frozen=True, init=False)

@@ -4,7 +4,7 @@ Each is a pure function of seed, epoch and slot, so it shards and resumes. A sam
 made for, and those of its views that keep the samples in place.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from itertools import islice
 
@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from anyrec.codecs.images import describe
+from anyrec.codecs.sound import Span, file_of
 from anyrec.dataset import Dataset, concat
 from anyrec.errors import DataError, UsageError
 from anyrec.imaging.values import as_pixels
@@ -19,7 +20,7 @@ from anyrec.keys import offsets_of
 from anyrec.loading.schedule import MAX_TRIES, STAND_INS, Sampler
 from anyrec.ops import AspectCrop
 from anyrec.order import below, hashed, permuted, shares, uniform
-from anyrec.schema import Absent, Array, Picture
+from anyrec.schema import Absent, Array, Picture, evenly_spaced
 from anyrec.sources.base import Source, each_or_error, fingerprint, in_slices, windows
 from anyrec.storage.cache import CacheEntry
 from anyrec.subsets import codes_of
@@ -27,7 +28,10 @@ from anyrec.threads import SERIAL, Pool
 
 __all__ = ["PK", "AspectBuckets", "Buckets", "ClassBalanced", "Mixture", "Sampler", "Weighted"]
 
+Measure = Callable[[object], object]
+
 SORTED_BATCHES = 64
+PROBES = 8
 MAX_OFFSET = 2**40  # a random number below this is as good as uniform over any class
 
 
@@ -207,12 +211,16 @@ class PK(_Described):
 class Buckets(_Described):
     """Gives every sample once in an epoch, in batches of like length, which need little padding.
 
-    Each epoch shuffles the samples, sorts runs of 64 batches by length, and shuffles the batches.
+    Each epoch shuffles the samples, sorts runs of 64 batches by length, and shuffles the batches. With `total`
+    the batches differ in size, and samples change places among those whose longest fits `total` equally often.
 
     Args:
         dataset: The dataset to draw from.
-        lengths: A field that holds lengths or values with a length, or a number for each sample.
-        batch_size: The samples in a bucket. The batch over all ranks must be a multiple of it.
+        lengths: A field that holds lengths or values with a length, or a number for each sample. Sound files count
+            in seconds, which come from their headers and are kept in the cache.
+        batch_size: The samples in a bucket. The batch over all ranks must be a multiple of it. With `total` it is
+            the most in a batch, and the loader's batch size.
+        total: Fill each rank's batch until its size times its greatest length would pass this.
 
     Example:
         >>> buckets = anyrec.samplers.Buckets(ds, "label", batch_size=4)
@@ -220,7 +228,9 @@ class Buckets(_Described):
         [1, 1, 1]
     """
 
-    def __init__(self, dataset: Dataset, lengths: str | Sequence[float] | Array, batch_size: int) -> None:
+    def __init__(
+        self, dataset: Dataset, lengths: str | Sequence[float] | Array, batch_size: int, *, total: float | None = None
+    ) -> None:
         if isinstance(lengths, str):
             lengths = _lengths_of(dataset, lengths)
         self._lengths = np.asarray(lengths)
@@ -228,9 +238,24 @@ class Buckets(_Described):
             raise UsageError(
                 f"Buckets needs a number for each of the {len(dataset)} samples, and a positive batch_size"
             )
-        self.group = batch_size
         self._last: tuple[tuple[int, int], Array] | None = None
-        super().__init__(dataset, len(dataset), self._lengths.astype(np.float64), [batch_size])
+        if total is None:
+            self.group = batch_size
+            super().__init__(dataset, len(dataset), self._lengths.astype(np.float64), [batch_size])
+            return
+        if not (total > 0 and (self._lengths <= total).all()):
+            raise UsageError(f"total={total} must hold the longest sample, of {self._lengths.max(initial=0)}")
+        self.unit = batch_size
+        self.fills_batches = self.has_gaps = True
+        with np.errstate(divide="ignore"):
+            self._fits = np.floor(total / self._lengths.astype(np.float64).clip(0))  # each length, into the total
+        fits = np.sort(self._fits)
+        starts = [0]
+        while starts[-1] < len(dataset):
+            starts.append(min(len(dataset), starts[-1] + int(min(batch_size, fits[starts[-1]]))))
+        self._sizes = np.diff(starts)
+        self._levels = np.repeat(fits[starts[:-1]], self._sizes)  # how often each place's batch fits its longest
+        super().__init__(dataset, len(self._sizes) * batch_size, self._fits, [batch_size])
 
     def positions(self, slots: Array, seed: int, epoch: int) -> Array:
         last = self._last
@@ -239,7 +264,24 @@ class Buckets(_Described):
         found: Array = last[1][slots]
         return found
 
+    def stand_ins(self, slot: int, seed: int, epoch: int) -> Iterator[int]:
+        if not self.has_gaps:
+            return super().stand_ins(slot, seed, epoch)
+        batch = self.positions(slot % len(self) // self.unit * self.unit + np.arange(self.unit), seed, epoch)
+        fitting = np.flatnonzero(self._fits >= np.count_nonzero(batch >= 0))
+        return map(int, fitting[below(len(fitting), STAND_INS, seed, epoch, slot, np.arange(MAX_TRIES))])
+
+    def _filled_order(self, seed: int, epoch: int) -> Array:
+        places = np.arange(self.dataset_size)
+        order = np.lexsort((hashed(seed, epoch, places), self._fits))
+        order = order[np.lexsort((hashed(seed, epoch, places, 2), self._levels))]
+        batches = np.full((len(self._sizes), self.unit), -1)
+        batches[np.arange(self.unit) < self._sizes[:, None]] = order
+        return batches[permuted(places[: len(batches)], len(batches), seed, epoch, 1)].ravel()
+
     def _order(self, seed: int, epoch: int) -> Array:
+        if self.has_gaps:
+            return self._filled_order(seed, epoch)
         places = np.arange(len(self))
         order = permuted(places, len(self), seed, epoch)
         count = len(self) // self.group
@@ -252,8 +294,20 @@ class Buckets(_Described):
 def _lengths_of(dataset: Dataset, field: str) -> Array:
     if field in dataset.schema and dataset.schema[field].kind == "number":
         return np.asarray(dataset.column(field))
+    if len(dataset) and field in dataset.schema and _holds_sounds(dataset.source, field):
+        return _measured(dataset.source, field, _seconds, 0.0)
     values = (value for part in windows(dataset.source) for value in dataset.read(part, [field])[field])
     return np.array([0 if value is None else len(value) for value in values])
+
+
+def _holds_sounds(source: Source, field: str) -> bool:
+    probed = _each_measured(source, field, _seconds, SERIAL, evenly_spaced(len(source), PROBES))
+    return any(isinstance(seconds, float) for seconds in probed)
+
+
+def _seconds(value: object) -> float:
+    sound = Span(value)
+    return sound.length / sound.rate
 
 
 class AspectBuckets(_ByClass):
@@ -284,7 +338,7 @@ class AspectBuckets(_ByClass):
             raise UsageError(f"AspectBuckets needs samples, a batch_size from 1, and a field= of {[*dataset.schema]}")
         self.crop = AspectCrop(sizes)
         self.unit = batch_size
-        shapes, shape_numbers = np.unique(_shapes_of(dataset.source, field), axis=0, return_inverse=True)
+        shapes, shape_numbers = np.unique(_measured(dataset.source, field, _shape, (1, 1)), axis=0, return_inverse=True)
         chosen = [self.crop.step(height, width, ())[4:6] for height, width in shapes.tolist()]
         codes = np.unique(chosen, axis=0, return_inverse=True)[1].ravel()
         self._classes = _Classes(codes[shape_numbers.ravel()])
@@ -309,22 +363,29 @@ class AspectBuckets(_ByClass):
         return np.asarray(places >= self._classes.sizes[buckets])
 
 
-def _shapes_of(source: Source, field: str) -> Array:
-    """Return each image's height and width. A bad one counts as square, and is the loader's to report or skip."""
+def _each_measured(source: Source, field: str, measure: Measure, pool: Pool, part: Array) -> list[object]:
+    if measure is _seconds:
+        pool = pool.lazily([field])  # so that only the header is read
+    return each_or_error(lambda rows: list(map(measure, source.fetch(rows, [field], pool)[field])), part)
 
-    def read(part: Array, pool: Pool) -> list[tuple[int, ...]]:
-        found = each_or_error(lambda rows: list(map(_shape, source.fetch(rows, [field], pool)[field])), part)
-        return [(1, 1) if isinstance(shape, DataError) else shape for shape in found]
+
+def _measured(source: Source, field: str, measure: Measure, bad: object) -> Array:
+    """Return the size that each file's header states. A bad file is the loader's to report or skip."""
+
+    def read(part: Array, pool: Pool) -> list[object]:
+        found = _each_measured(source, field, measure, pool, part)
+        return [bad if isinstance(size, DataError) else size for size in found]
 
     def build() -> dict[str, Array]:
         return {"shapes": np.concatenate(list(in_slices(source, np.arange(len(source)), read, "reading sizes")))}
 
     info = source.info
     # The first image stands for the options that the dataset was opened with, such as `exif`.
-    first = each_or_error(lambda rows: list(source.fetch(rows, [field], SERIAL)[field]), np.arange(1))[0]
-    if not (isinstance(first, Picture) and info.files) or any(origin.has_user_code for origin in info.origins):
+    first = _each_measured(source, field, lambda value: value, SERIAL, np.arange(1))[0]
+    is_file = isinstance(first, Picture) or (file_of(first) and not info.is_mapped)
+    if not (is_file and info.files) or any(origin.has_user_code for origin in info.origins):
         return build()["shapes"]
-    options = field, fingerprint(source), first.style
+    options = field, fingerprint(source), getattr(first, "style", None)
     return CacheEntry("shapes", info.files, options, code=info.hints.find_version()).arrays(build)["shapes"]
 
 

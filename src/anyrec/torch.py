@@ -256,6 +256,8 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         self.drop_last = drop_last
         self.epoch = 0
         order = loader.sampler_for(dataset, sampler, shuffle=shuffle)
+        if order.has_gaps:
+            raise UsageError("a DataLoader cannot make batches that differ in size; give this sampler to Loader")
         self._schedule = schedule.Schedule(
             order, order.unit, rank=rank, world_size=world_size, seed=seed, drop_last=drop_last, dataset=dataset.source
         )

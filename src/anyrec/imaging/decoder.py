@@ -13,20 +13,22 @@ from anyrec.imaging.canvas import Canvas
 from anyrec.imaging.jpeg import decode_alike, plain_jpeg
 from anyrec.imaging.moving import Instances, Plan, rows_of
 from anyrec.imaging.shapes import pixel_role, size_of, taken_as
+from anyrec.imaging.spans import with_sound_op
 from anyrec.imaging.stacking import Slots
 from anyrec.imaging.stacks import Stack, is_stack_of_images, leading_axes, plane_of
 from anyrec.imaging.user_functions import call_seeded
 from anyrec.imaging.values import AsPixels, Normalized, as_pillow, as_pixels, without_pillow
-from anyrec.ops import Apply, CropResize, Frames, Normalize, Op
+from anyrec.ops import Apply, CropResize, Frames, Normalize, Op, SoundOp
 from anyrec.roles import STACKS, Role
 from anyrec.schema import UNDECODED, Absent, Column, DecodeOptions, Field, Lazy, MemberPath, Picture, Region
 from anyrec.threads import SERIAL, Pool
 
 SMALL_PIXELS = 1 << 14
+KEEPING = Op | SoundOp  # the ops that only say which part they keep
 MAX_IN_TASK = 128  # handing a task to a thread costs as much as decoding a small image
 ONLY_A_PATH = "an image is only a path, and anyrec reads no other files for it; embed the images' bytes"
 
-AnyOp: TypeAlias = Op | Apply | Normalize | Callable[[Any, np.random.Generator], Any]
+AnyOp: TypeAlias = Op | SoundOp | Apply | Normalize | Callable[[Any, np.random.Generator], Any]
 
 
 class SeededOp(NamedTuple):
@@ -50,6 +52,12 @@ class SeededOp(NamedTuple):
         if not depth:
             raise DataError(f"{name!r} has no frames or slices")
         return op.along(depth, self.random[at])
+
+    def length(self, at: int, own: int) -> int:
+        """Return the length of the first sound in the group."""
+        if self.depths is None:
+            return own
+        return self.depths.setdefault(at, own)
 
     def step(self, op: Op, at: int, height: int, width: int) -> CropResize:
         """Return a geometric op's step. The first field to ask plans it, and the others follow at their own scale."""
@@ -123,7 +131,7 @@ class ColumnDecoder:
             )
         for seeded in self.ops:
             op = seeded.op
-            if isinstance(op, Op):
+            if isinstance(op, KEEPING):
                 try:
                     value = self._moved(at, value, seeded, op)
                 except DataError as error:
@@ -142,8 +150,10 @@ class ColumnDecoder:
             return _finished(value, self.location, at)
         return without_pillow(_finished(value, self.location, at))
 
-    def _moved(self, at: int, value: Any, seeded: SeededOp, op: Op) -> Any:
-        """Note a geometric op's step. No pixel is read for it yet."""
+    def _moved(self, at: int, value: Any, seeded: SeededOp, op: Op | SoundOp) -> Any:
+        """Note which part an op keeps. No pixel or sample is read for it yet."""
+        if not isinstance(op, Op):
+            return with_sound_op(self.name, value, op, seeded.random[at][0], partial(seeded.length, at))
         if self._role == "instances" and value is not None:
             if type(value) is not Instances:
                 value = Instances(self.name, _finished(value, self.location, at))

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import logging
 import sys
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import cache, partial
 from itertools import filterfalse
@@ -14,6 +14,7 @@ import numpy as np
 
 from anyrec.codecs.images import owned
 from anyrec.errors import DataError, RefusedError, UsageError
+from anyrec.imaging.spans import check_one_rate
 from anyrec.imaging.stacking import stack
 from anyrec.imaging.user_functions import UserFunction, call_seeded, seeded_by
 from anyrec.imaging.values import without_pillow
@@ -139,36 +140,45 @@ def _plain(value: Any) -> Any:
     return value if converted is value else owned(converted)
 
 
-def padded(batch: Columns, fills: Mapping[str, Any]) -> Columns:
-    """Return the batch with these fields filled up along their first axis, and with their lengths."""
+def padded(batch: Columns, fills: Mapping[str, Any], sounds: Container[str] = ()) -> Columns:
+    """Return the batch with these fields filled up, and with their lengths."""
     batch = dict(batch)
     for name, fill in fills.items():
         if name not in batch:
             raise UsageError(f"pad names {name!r}, but the batch has the fields {list(batch)}")
         if f"{name}_length" in batch:
             raise UsageError(f"pad adds a field '{name}_length', which the dataset has already")
-        batch[name], batch[f"{name}_length"] = _padded_column(name, batch[name], fill)
+        axis = -1 if name in sounds else 0
+        if isinstance(fill, Mapping) and fill.keys() == {"value", "axis"} and fill["axis"] in (0, -1):
+            fill, axis = fill["value"], fill["axis"]
+        batch[name], batch[f"{name}_length"] = _padded_column(name, batch[name], fill, axis)
     return batch
 
 
-def _padded_column(name: str, column: Column, fill: Any) -> tuple[Column, Column]:
+def _padded_column(name: str, column: Column, fill: Any, axis: int) -> tuple[Column, Column]:
     if np.ndim(fill) or np.asarray(fill).dtype.kind not in "biufc":
-        raise UsageError(f"pad takes a number for {name!r}, not {fill!r}")
+        raise UsageError(f"pad takes a number for {name!r}, or {{'value': 0, 'axis': -1}}, not {fill!r}")
     empty = np.empty(0, np.asarray(fill).dtype)
     arrays = [empty if _is_nothing(value) else np.asarray(value) for value in column]
     shaped = [array for array in arrays if array.shape != (0,)] or arrays  # an empty list tells neither type nor shape
-    if len({array.shape[1:] for array in shaped}) > 1 or not all(a.ndim and a.dtype.kind in "biufc" for a in shaped):
+    others = {array.shape[:-1] if axis else array.shape[1:] for array in shaped}
+    if len(others) > 1 or not all(a.ndim and a.dtype.kind in "biufc" for a in shaped):
         found = sorted({f"{array.dtype} {list(array.shape)}" for array in shaped})[:3]
-        raise UsageError(f"pad needs numbers that differ only in their first axis, but {name!r} has {found}")
+        raise UsageError(
+            f"pad needs numbers that differ only in their {('first', 'last')[axis]} axis, but {name!r} has {found}. "
+            "{'value': 0, 'axis': -1} fills the last, and ops.Resample(rate, mono=True) gives sounds one channel"
+        )
     dtype = np.result_type(*{array.dtype for array in shaped})
     with np.errstate(invalid="ignore"):
         if dtype.kind in "biu" and np.asarray(fill).astype(dtype) != fill:
             raise UsageError(f"{name!r} is {dtype}, which cannot hold the padding {fill!r}")
-    lengths = np.array(list(map(len, arrays)), np.int64)
-    out = np.full((len(arrays), lengths.max(), *shaped[0].shape[1:]), fill, dtype)
+    lengths = np.array([array.shape[axis] for array in arrays], np.int64)
+    shape = list(shaped[0].shape)
+    shape[axis] = lengths.max()
+    out = np.full((len(arrays), *shape), fill, dtype)
     for row, array in zip(out, arrays, strict=True):
-        if len(array):
-            row[: len(array)] = array
+        if array.size:
+            row[tuple(map(slice, array.shape))] = array
     return out, lengths
 
 
@@ -276,6 +286,8 @@ class BatchBuilder:
     def _decode(self, plan: BatchPlan, positions: Array, pool: Pool, fetched: Columns | None = None) -> Columns:
         columns = self._fetch(plan, positions, pool, fetched)
         batch = self._run(self.groups.shared(), columns, plan, positions, pool)
+        for name in self.groups.at_own_rate & columns.keys():
+            check_one_rate(name, columns[name], lambda at: self.source.location(positions[at]))
         views: dict[str, list[Any]] = {}
         for fields, numbers in self.groups.views():
             given = _with_gaps({name: batch[name] for name in fields & batch.keys()}, columns)
@@ -355,7 +367,7 @@ class BatchBuilder:
                 raise UsageError(f"the loader adds a field {name!r}, which transform returns too; rename yours")
         if fields is not None:
             fields = (*fields, *(f"{name}_length" for name in pad), *(added.keys() & {"index"}))
-        return padded(batch, pad) | added, fields
+        return padded(batch, pad, self.groups.sounds) | added, fields
 
     def _with_stand_ins(self, plan: BatchPlan) -> tuple[Array, list[Replaced]]:
         """Return the plan's positions, each bad one replaced by one that depends only on seed, epoch and slot."""

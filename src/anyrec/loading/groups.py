@@ -18,7 +18,7 @@ from anyrec.imaging.user_functions import UserFunction
 from anyrec.imaging.values import as_pixels
 from anyrec.layouts.names import TARGET_FIELDS
 from anyrec.lazy import cached_property
-from anyrec.ops import Apply, Frames, Normalize, Op, Resize, Views
+from anyrec.ops import Apply, Frames, Normalize, Op, Resample, Resize, SoundOp, Views
 from anyrec.order import uniform
 from anyrec.roles import STACKS, Boxes, Points, Role
 from anyrec.schema import Absent, Array, Picture, Region, evenly_spaced
@@ -47,13 +47,16 @@ class OpGroups:
             if not self._add(fields, given) and fields not in self._views:
                 self._left_alone.update(fields)
         self.has_transforms = any(isinstance(op, Apply) for _, op in self._entries)
-        self.has_callables = not all(isinstance(op, Op | Normalize | Apply) for _, op in self._entries)
+        self.has_callables = not all(isinstance(op, Op | SoundOp | Normalize | Apply) for _, op in self._entries)
         self.functions = {  # by the op's number
             number: UserFunction(op.fn if isinstance(op, Apply) else op)
             for number, (_, op) in enumerate(self._entries)
-            if not isinstance(op, Op | Normalize)
+            if not isinstance(op, Op | SoundOp | Normalize)
         }
-        self.lazy = [name for name in self._schema if isinstance(next(iter(self._ops_of(name)), None), Op)]
+        self.lazy = [name for name in self._schema if isinstance(next(iter(self._ops_of(name)), None), Op | SoundOp)]
+        self.sounds = {name for fields, op in self._entries if isinstance(op, SoundOp) for name in fields}
+        self.sounds |= {name for name, field in self._schema.items() if field.role == "audio"}
+        self.at_own_rate = {name for name in self.sounds if Resample not in map(type, self._ops_of(name))}
         self.layouts = self._layouts()
         self._movers: dict[tuple[str, ...], Mover] = {}
         self._left_behind: tuple[str, ...] = ()  # by an Apply that changes the size
@@ -103,7 +106,8 @@ class OpGroups:
     @cached_property
     def _roles(self) -> dict[str, Role | None]:
         fixed: dict[str, Role] = {name: "fixed" for name in self._left_alone if not self._ops_of(name)}
-        return settled_roles(self._schema, self._samples) | fixed
+        sounds: dict[str, Role] = dict.fromkeys(self.sounds, "audio")
+        return settled_roles(self._schema, self._samples) | sounds | fixed
 
     def _settle(self) -> None:
         """Decide what each op does to each field, and refuse ops that would part an image from its labels."""
@@ -436,7 +440,7 @@ def _checked(op: Any, fields: tuple[str, ...]) -> AnyOp:
             f"give it to an image alone, as in ops={{{fields}: [...], {fields[0]!r}: [Apply(...)]}}. "
             "If it does, use torchvision v2 or Albumentations, or pass a function of the whole sample as transform="
         )
-    if isinstance(op, Op | Apply | Normalize):
+    if isinstance(op, Op | SoundOp | Apply | Normalize):
         return op
     if isinstance(op, type) or not callable(op):
         raise UsageError(f"an op is one of anyrec.ops, called with its size, or a callable fn(value, rng), not {op!r}")

@@ -59,7 +59,8 @@ class Loader:
         ops: An op or a list of ops for each field. The fields in a tuple share each random draw. An op is one of
             `anyrec.ops`, or a callable `fn(value, rng)`.
         transform: A function of the whole sample, which runs after the ops. Its random generators are seeded.
-        pad: For each field to fill up along its first axis, the value to fill with. `FIELD_length` is added.
+        pad: For each field to fill up along its first axis, or a sound along its last, the value to fill with.
+            `{"value": 0, "axis": -1}` chooses the axis, 0 or -1. `FIELD_length` is added.
         collate: A function that makes the batch from a list of samples, in place of stacking.
         threads: The number of decoding threads. By default, this process's share of the cores.
         workers: The number of processes that make the batches, or 0 for threads. By default there is one for each

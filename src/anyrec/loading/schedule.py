@@ -42,6 +42,7 @@ class Sampler(ABC):
         unit: This many slots in a row stay on one rank.
         group: This many slots in a row belong in one step.
         fills_batches: Whether each `unit` is one whole batch, which `fillers` may complete.
+        has_gaps: Whether batches differ in size. The slots that a batch leaves empty have the position -1.
 
     Example:
         >>> class Backwards(anyrec.samplers.Sampler):
@@ -61,6 +62,7 @@ class Sampler(ABC):
     unit = 1
     group = 1
     fills_batches = False
+    has_gaps = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -231,6 +233,8 @@ class Schedule:
             for at, (start, own) in enumerate(zip(group, slots, strict=True)):
                 chosen = positions[at * self.batch_size :][: len(own)].copy()
                 reached = min(count, start + starts.step)
+                if self.sampler.has_gaps:
+                    own, chosen = own[chosen >= 0], chosen[chosen >= 0]
                 padding = own >= count
                 if self.sampler.fills_batches:
                     padding |= self.sampler.fillers(own % count, self.seed, epoch)

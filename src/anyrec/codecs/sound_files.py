@@ -1,0 +1,124 @@
+"""Checks sound files against their own headers, since libsndfile takes a cut file for a short one."""
+
+import io
+import re
+import struct
+from functools import cache
+from typing import BinaryIO
+
+from anyrec.errors import DataError
+
+CUT = "the sound file is cut short or damaged"
+STREAMED_SIZES = range(0x7FFFEF00, 0x80000001)  # what sox and arecord write into a pipe; FFmpeg writes UNKNOWN_SIZE
+UNKNOWN_SIZE = 0xFFFFFFFF
+OGG_PAGE = 65_307  # bytes, at most
+VORBIS_BLOCK = 8192  # samples, at most
+MP3_FRAME = 1441  # bytes, at most
+# By the samples in a frame: how far before it its data may begin, and its side information for stereo and mono.
+MP3_LAYOUTS = {1152: (511, 32, 17), 576: (255, 17, 9)}
+MPEG1_KILOBITS = (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)
+MPEG2_KILOBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
+
+
+def whole_wav(stream: BinaryIO) -> BinaryIO:
+    """Return a stream in which libsndfile finds all the samples."""
+    end = stream.seek(0, io.SEEK_END)
+    name, start, size = b"", 12, 0
+    long_size = None
+    while name != b"data":
+        stream.seek(start + size + size % 2)
+        name, size = struct.unpack("<4sI", stream.read(8))
+        start = stream.tell()
+        if name == b"ds64":
+            long_size = struct.unpack("<8xQ", stream.read(16))[0]
+        if name == bytes(4):
+            raise DataError(CUT)
+    if size == 0 and stream.read(4) not in (b"LIST", b"id3 "):  # it was streamed, and libsndfile would find it empty
+        stream.seek(0)
+        data = stream.read()
+        return io.BytesIO(data[: start - 4] + struct.pack("<I", UNKNOWN_SIZE) + data[start:])
+    is_streamed = not long_size and (size == UNKNOWN_SIZE or size in STREAMED_SIZES)
+    if not is_streamed and start + (long_size or size) > end:
+        raise DataError(f"{CUT}: it states {long_size or size:,} bytes of samples, and has {end - start:,}")
+    return stream
+
+
+def ogg_tail(stream: BinaryIO) -> int:
+    """Return how many samples at the end must not be sought, as libsndfile misplaces those of the last page."""
+    serial = stream.read(18)[14:]
+    stream.seek(max(0, stream.seek(0, io.SEEK_END) - 2 * OGG_PAGE))
+    before, last = stream.read().rsplit(b"OggS\0", 2)[-2:]
+    flags, granule, last_serial, segments = struct.unpack_from("<Bq4s8xB", last)
+    if not flags & 4 or len(last) < 22 + segments + sum(last[22 : 22 + segments]):
+        raise DataError(f"{CUT}: it lacks its last page")
+    if last_serial != serial:
+        raise DataError("the Ogg file holds several streams, of which only the first would be read; split it")
+    return int(granule - struct.unpack_from("<xq", before)[0] + VORBIS_BLOCK)
+
+
+class Mp3:
+    """The frames of an MP3 file. mpg123 only estimates how many they are, and complains on stderr when it seeks."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._frame_length, sizes = _mp3_frames(data[1] >> 3 & 3, data[2] >> 2 & 3)
+        self._sizes = sizes
+        self._starts = [0]
+        at = 0
+        while size := sizes.get(data[at : at + 3]):
+            at += size
+            self._starts.append(at)
+        # An encoder's first frame holds no sound, but the number of the others.
+        tag = re.match(rb"(?s).{6}\0{7,32}(?:Xing|Info)...(.)(....)", data)
+        stated = 0
+        if tag:
+            del self._starts[0]
+            stated = int.from_bytes(tag[2]) * (tag[1][0] & 1)
+        count = len(self._starts) - 1
+        is_over = stated or re.match(rb"\0*(TAG|APETAGEX|LYRICS|\Z)", data[at:])
+        if at > len(data) or not is_over or (stated and count - stated not in (0, 1)):
+            raise DataError(f"{CUT}: it has {count:,} MP3 frames in a row, and states {stated or 'no number'}")
+        self.length = None if stated else count * self._frame_length  # mpg123 knows what a tag says
+
+    def stream_from(self, sample: int) -> tuple[BinaryIO, int]:
+        """Return the file without the frames that this sample and later ones do not need, and the samples in those."""
+        starts = self._starts
+        dropped = max(0, sample // self._frame_length - 3)  # frames overlap, and so do the filters after them
+        if starts[dropped] - starts[0] < MP3_FRAME:
+            dropped = 0
+        frames = self._data[starts[dropped] : starts[-1]]
+        if dropped:
+            frames = self._silenced(dropped) + self._data[starts[dropped + 1] : starts[-1]]
+        # mpg123 compares the file's size with the tag. Without one, it reads no further than the size suggests.
+        if self.length is None:
+            data = (self._data[: starts[0]] + frames).ljust(starts[-1], b"\0")
+        else:
+            data = frames.ljust(len(starts) * MP3_FRAME, b"\0")
+        return io.BytesIO(data), dropped * self._frame_length
+
+    def _silenced(self, frame: int) -> bytes:
+        """Return a silent frame of the greatest size, which ends with the earlier data that the next ones refer to."""
+        data = self._data
+        is_mono = data[3] >> 6 == 3
+        reservoir, *side_info = MP3_LAYOUTS[self._frame_length]
+        held = b""
+        while frame >= 0 and len(held) < reservoir:
+            start, stop = self._starts[frame : frame + 2]
+            checksum = 2 - 2 * (data[start + 1] & 1)
+            held = data[start + 4 + checksum + side_info[is_mono] : stop] + held
+            frame -= 1
+        header = bytes([0xFF, data[1] | 1, 0xE0 | data[2] & 12, data[3]])
+        return header + held[-reservoir:].rjust(self._sizes[header[:3]] - 4, b"\0")
+
+
+@cache
+def _mp3_frames(version: int, rate_code: int) -> tuple[int, dict[bytes, int]]:
+    """Return the samples in a frame, and the size of each kind of frame by its first three bytes."""
+    rate = (44100, 48000, 32000)[rate_code] // {3: 1, 2: 2, 0: 4}[version]
+    length, kilobits = (1152, MPEG1_KILOBITS) if version == 3 else (576, MPEG2_KILOBITS)
+    sizes = {}
+    for code, speed in enumerate(kilobits, 1):
+        for flags in range(8):  # no checksum, a byte of padding, and a private bit
+            header = bytes([0xFF, 0xE2 | version << 3 | flags >> 2, code << 4 | rate_code << 2 | flags & 3])
+            sizes[header] = length * speed * 125 // rate + (flags >> 1 & 1)
+    return length, sizes
