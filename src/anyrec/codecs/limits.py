@@ -10,6 +10,8 @@ from anyrec.errors import DataError
 MAX_PIXELS = 1 << 27
 MAX_SOUND_LENGTH = 1 << 32  # samples that a file may state
 MAX_SOUND_VALUES = 1 << 29  # that are decoded at once
+MAX_FRAMES = 1 << 22
+MAX_CLIP_BYTES = 2 << 30
 MAX_INFLATED = 256 << 20
 MAX_DEPTH = 100
 SHALLOW = 8

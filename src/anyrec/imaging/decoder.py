@@ -10,6 +10,7 @@ import numpy as np
 from anyrec.codecs.images import owned, pixels_of
 from anyrec.errors import DataError, UsageError, with_location
 from anyrec.imaging.canvas import Canvas
+from anyrec.imaging.clips import Clip, is_file
 from anyrec.imaging.jpeg import decode_alike, plain_jpeg
 from anyrec.imaging.moving import Instances, Plan, rows_of
 from anyrec.imaging.shapes import pixel_role, size_of, taken_as
@@ -159,6 +160,9 @@ class ColumnDecoder:
                 value = Instances(self.name, _finished(value, self.location, at))
             self._take(at, value, seeded, op)
         elif not seeded.follow:
+            if seeded.layout == "video" and is_file(value):
+                value = Clip(value, lambda count: seeded.along(op, at, count, self.name))
+                value.is_mask = self._role == "mask"
             if not isinstance(value, Canvas):
                 if type(value) not in (Picture, Region):
                     value = as_pixels(_finished(value, self.location, at))
