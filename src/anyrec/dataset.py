@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,10 +15,12 @@ from anyrec.lazy import cached_property
 from anyrec.roles import Role, checked
 from anyrec.schema import Array, Column, Columns, Field, Key
 from anyrec.sources.base import Source, in_steps, read_batch, window_size, windows
+from anyrec.sources.episodes import Episodes, Steps
 from anyrec.sources.joins import ConcatSource, Side, Zipped
 from anyrec.sources.mapped import Mapped, Numbered
 from anyrec.sources.positions import Indices, KeyList, as_position, as_positions
 from anyrec.sources.views import Selected, Tupled, WithColumns, with_roles
+from anyrec.sources.windowed import Windowed, checked_offsets
 from anyrec.threads import SERIAL, Pool, keep_freed_buffers
 
 if TYPE_CHECKING:
@@ -261,8 +263,6 @@ class Dataset(_Base):
         """
         strata = self._codes(stratify, "stratify")
         group_codes = self._codes(groups, "groups")
-        if group_codes is not None and len(group_codes) != len(self):
-            raise UsageError(f"groups has {len(group_codes)} values for {len(self)} samples")
         return list(map(self.select, subsets.split(len(self), shares, seed, strata, group_codes)))
 
     def _codes(self, by: str | Array | None, option: str) -> Array | None:
@@ -270,7 +270,64 @@ class Dataset(_Base):
             return None
         if isinstance(by, str):
             return subsets.codes_of(self._column(by), option)
+        if len(by) != len(self):
+            raise UsageError(f"{option} has {len(by)} values for {len(self)} samples")
         return subsets.codes_of(np.asarray(by), option)
+
+    def windows(self, offsets: Mapping[str, Iterable[int]], within: str | Array | None = None) -> "Dataset":
+        """Return a view in which these fields hold the values of the steps around each step.
+
+        A window never leaves its episode: the edge step repeats, and `FIELD_padding` is True there.
+
+        Args:
+            offsets: For a field, the steps to take, counted from the sample's own. Other fields come as they are.
+            within: A field, or a value for each sample, that tells the episodes apart. By default that is LeRobot's
+                `episode_index`, or else the file. A sample that is an HDF5 group, a whole file or a trajectory of
+                the Well is then an episode, and is taken apart as by `steps`.
+
+        Example:
+            >>> last = ds.windows({"label": [0, 1], "image": [-1, 0]}, within="label")[3]
+            >>> last["image"].shape, last["label_padding"].tolist()
+            ((2, 24, 32, 3), [False, True])
+        """
+        steps = checked_offsets(offsets)
+        names = self._known(list(steps))
+        if self.source.info.tuple_fields is not None:
+            raise UsageError("the samples are tuples; call windows() before as_tuple()")
+        if within is None and self.source.info.holds_episodes:
+            return self.steps(*names).windows(steps)
+        return Dataset(Windowed(self.source, steps.items(), self._episode_codes(within)))
+
+    def steps(self, field: str, *others: str) -> "Dataset":
+        """Return a view that takes each sample for an episode, and its rows for the new samples.
+
+        Args:
+            field: A field with a row for each step. Those that are as long in every sample are cut too.
+            *others: Fields that must be as long.
+
+        Example:
+            >>> runs = anyrec.Dataset.from_sequence([{"x": np.arange(n), "run": n} for n in (1, 2)])
+            >>> list(runs.steps("x"))
+            [{'x': 0, 'run': 1}, {'x': 0, 'run': 2}, {'x': 1, 'run': 2}]
+        """
+        return Dataset(Steps(self.source, self._known([field, *others])))
+
+    def episodes(self, within: str | Array | None = None) -> Array:
+        """Return the number of each step's episode, as `split` takes it for `groups`.
+
+        Args:
+            within: As for `windows`.
+
+        Example:
+            >>> ds.episodes("label").tolist()
+            [0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2]
+        """
+        return Episodes(self.source, self._episode_codes(within)).numbers(np.arange(len(self)))
+
+    def _episode_codes(self, within: str | Array | None) -> Array | None:
+        if within is None and "episode_index" in self.source.schema:
+            within = "episode_index"
+        return self._codes(within, "within")
 
     def map(self, function: Callable[[Any], Any]) -> "Dataset":
         """Return a view whose samples pass through a function each time that they are read.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -142,6 +143,8 @@ class _Reading:
         left_out = [name for name in self._leaves if name not in source.schema]
         hints = DialectHints(group=self._group)
         info = SourceInfo(left_out=left_out, split=self._split, inferred=inferred, hints=hints)
+        is_the_wells = "n_trajectories" in self._attributes and not self._options.sample_axis
+        info = replace(info, holds_episodes=is_the_wells or self._options.sample_axis == "file")
         return with_attributes(source, info, self._attributes, self._options)
 
     def _follow_split_table(self) -> bool:

@@ -11,6 +11,8 @@ from anyrec.codecs.image_files import check_is_whole, jpeg_header
 from anyrec.codecs.images import file_of
 from anyrec.dataset import Dataset, concat
 from anyrec.errors import DataError, UsageError
+from anyrec.imaging.decoder import decoded_apart
+from anyrec.imaging.series import Series, sharing
 from anyrec.jobs.arguments import absolute, check_are_fields
 from anyrec.jobs.exclusions import Exclusions, not_excluded
 from anyrec.layouts.decide import AmbiguousError, ChoiceError
@@ -64,7 +66,11 @@ class StoredView(View):
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if fields is None and self._fields:
             fields = self._fields
-        return self.inner.fetch(positions, fields, pool.for_files())
+        columns = self.inner.fetch(positions, fields, pool.for_files())
+        for name, column in columns.items():
+            if isinstance(column, list) and Series in map(type, column):  # which no one file holds
+                columns[name] = decoded_apart(sharing(column), lambda at: self.location(positions[at]), pool)
+        return columns
 
     @cached_property
     def cost(self) -> ReadCost:

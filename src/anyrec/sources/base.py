@@ -10,6 +10,7 @@ import xxhash
 
 from anyrec.errors import DataError, RefusedError
 from anyrec.imaging.decoder import ColumnDecoder, SeededOp, decoded_apart
+from anyrec.imaging.series import sharing
 from anyrec.imaging.stacking import common_dtype, stack
 from anyrec.keys import as_number
 from anyrec.lazy import cached_property
@@ -98,6 +99,7 @@ def decode_batch(
         column = columns[name]
         field = source.schema.get(name, _UNLISTED)
         if name in ops or has_images(column):
+            column = sharing(column)
             decoder = ColumnDecoder(column, lambda at: source.location(positions[at]), ops.get(name, ()), name, field)
             # An image's type is its range, so 8 bits are not widened to stand beside 16.
             batch[name] = stack(decoder.run(pool), promote=False)
@@ -113,7 +115,7 @@ def to_samples(source: "Source", columns: Columns, positions: Array, pool: Pool)
         if not isinstance(column, list):
             column = as_python_numbers(column)
         elif has_images(column):
-            column = decoded_apart(column, lambda at: source.location(positions[at]), pool)
+            column = decoded_apart(sharing(column), lambda at: source.location(positions[at]), pool)
         for at, sample in enumerate(samples):
             value = column[at]
             if value is not _ABSENT:

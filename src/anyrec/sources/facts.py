@@ -74,6 +74,7 @@ class SourceInfo:
 
     origins: Sequence[Origin] = ()
     keyed: bool = False  # whether keys are more than positions
+    holds_episodes: bool = False  # whether `windows` takes the rows of a sample for its steps
     left_out: Sequence[str] = ()  # data that is no part of the samples, which `convert` does not drop unasked
     beside: Sequence[str] = ()  # a folder's other files, which no copy of the samples replaces
     split: str | None = None  # the one that `split=` chose inside the files
@@ -93,6 +94,7 @@ class SourceInfo:
         return cls(
             origins=[origin for info in infos for origin in info.origins],
             keyed=any(info.keyed for info in infos),
+            holds_episodes=all(info.holds_episodes for info in infos),
             left_out=_distinct(info.left_out for info in infos),
             beside=_distinct(info.beside for info in infos),
             split=next((info.split for info in infos if info.split), None),

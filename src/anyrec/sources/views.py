@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from anyrec.errors import DataError, StorageError, UsageError
+from anyrec.imaging.series import Series
 from anyrec.imaging.stacking import stack
 from anyrec.keys import Lookup
 from anyrec.layouts.names import main_label, role_by_name
@@ -116,8 +117,9 @@ class WithRoles(View):
         columns = self.inner.fetch(positions, fields, pool.for_files())
         for name in columns.keys() & self._modes.keys():
             for value in columns[name]:
-                if isinstance(value, Picture):
-                    value.style = value.style._replace(mode=self._modes[name])
+                for picture in value.pictures if isinstance(value, Series) else [value]:
+                    if isinstance(picture, Picture):
+                        picture.style = picture.style._replace(mode=self._modes[name])
         return columns
 
     def column(self, field: str, pool: Pool) -> Column:

@@ -21,14 +21,26 @@ from anyrec.formats.variables import Variable, Variables
 from anyrec.keys import ByteKeys, as_bytes, as_key
 from anyrec.layouts.decide import ChoiceError
 from anyrec.layouts.keys import Sorter, Stored, are_sample_groups, array_sorter, may_be_fields_of_one
-from anyrec.layouts.names import split_of
+from anyrec.layouts.names import ALL_SPLITS, split_of
 from anyrec.layouts.patterns import TEMPLATE_DIALECT, Template, apply_pattern, names_of, text_of, texts_of
 from anyrec.layouts.splits import Splits, is_meant, labels_of, largest_split, meant_splits, names_in, splits_among
 from anyrec.lazy import cached_property
-from anyrec.schema import Absent, Array, Columns, Key, Options, Shape, evenly_spaced, field_of, has_picture_fields
+from anyrec.schema import (
+    Absent,
+    Array,
+    Columns,
+    Key,
+    Options,
+    Region,
+    Shape,
+    evenly_spaced,
+    field_of,
+    has_picture_fields,
+)
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.sources.joins import ConcatSource
+from anyrec.sources.views import Selected
 from anyrec.storage.cache import CacheEntry
 from anyrec.threads import Pool
 
@@ -40,6 +52,7 @@ MAX_SEARCHED_GROUPS = 16  # of the root's members, for the one that holds the sa
 MIN_CACHED_MEMBERS = 24
 MIN_CACHED_BYTES = 1 << 20
 MAX_NAMED = 100
+MAX_REMEMBERED = 1 << 14  # samples
 
 
 class PathSource(Source):
@@ -49,6 +62,7 @@ class PathSource(Source):
         self.root = root
         self._values: dict[str, WholeValues] = {}
         self._attributes: dict[str, tuple[str, str]] = {}  # the part that has it, and its name there
+        self._regions: dict[tuple[str, int], Region] = {}
         self._beside: dict[str, Source] = {}  # the arrays with a row for each sample
 
     @abstractmethod
@@ -89,7 +103,9 @@ class PathSource(Source):
         attrs: dict[str, list[Mapping[str, Any]]] = {}
         columns: Columns = {}
         for field in fields:
-            if field in self._values:
+            if field in pool.lazy and self._may_stay_unread(field):
+                columns[field] = [self._unread(field, position) for position in places]
+            elif field in self._values:
                 columns[field] = self._values[field].column(self, positions, self._stored(field, places))
             elif field in self._beside:
                 columns |= self._beside[field].fetch(positions, [field], pool)
@@ -99,6 +115,20 @@ class PathSource(Source):
                     attrs[part] = [self.root.attrs_at(self.path(part, position)) for position in places]
                 columns[field] = [found.get(name, Absent.FIELD) for found in attrs[part]]
         return columns
+
+    def _may_stay_unread(self, field: str) -> bool:
+        """Finding an array's bytes pays only if that is remembered, which takes memory for each."""
+        return field in self._values and self._values[field].field.kind == "array" and len(self) <= MAX_REMEMBERED
+
+    def _unread(self, field: str, position: int) -> Any:
+        if (field, position) not in self._regions:
+            variable = self.root.member(self.path(field, position))
+            if not isinstance(variable, Variable) or variable.kind != "numeric" or not variable.shape:
+                return self._stored(field, [position])[0]
+            self._regions[field, position] = Region(
+                variable.__getitem__, variable.dtype, tuple(map(range, variable.shape))
+            )
+        return self._regions[field, position]
 
     def _stored(self, field: str, places: list[int]) -> list[Any]:
         values = self.root.values_at([self.path(field, position) for position in places])
@@ -141,10 +171,26 @@ class GroupsDialect(Dialect):
             raise FormatError(f"{container.file.name} has no numbered groups; try without dialect=")
         left_out = [name for name in container if parent is not container and name != parent.path]
         info = SourceInfo(keyed=True, left_out=left_out, inferred=[f"each group in /{parent.path} is a sample"])
+        info = replace(info, holds_episodes=True)
+        source: Source = _GroupSource(container, parent, options)
+        lists = container.get("mask")
         if options.split and is_meant(options.split, parent.path):
             info = replace(info, split=options.split)
-        source = _GroupSource(container, parent, options)
+        elif options.split not in (None, ALL_SPLITS) and isinstance(lists, Variables) and "split" not in source.schema:
+            source = _listed_in(lists, source, str(options.split))
+            info = replace(info, split=options.split)
         return with_attributes(source, info, attributes_of(container, {}, [parent.path]), options)
+
+
+def _listed_in(lists: Variables, source: Source, split: str) -> Source:
+    """Return the groups of a split, as robomimic lists them in /mask."""
+    positions = set()
+    for name in meant_splits(list(lists), split, lists.file.name):
+        for key in np.ravel(np.asarray(lists[name])).tolist():
+            if not isinstance(key, str) or not source.find(key):
+                raise DataError(f"{lists.file.name}: mask/{name} names {key!r}, which is none of its groups")
+            positions.update(source.find(key))
+    return Selected(source, np.array(sorted(positions), np.int64))
 
 
 def _shapes(parent: Hdf5, names: list[str]) -> Iterator[Shape]:

@@ -1,0 +1,111 @@
+"""Gives each step of an episode together with the steps around it."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from anyrec.errors import UsageError
+from anyrec.imaging.series import Series
+from anyrec.imaging.stacking import stack
+from anyrec.roles import STACKS
+from anyrec.schema import Array, Column, Columns, Field, Picture, array_bytes
+from anyrec.sources.base import Fields, Source, View, decode_batch, picked
+from anyrec.sources.episodes import Episodes
+from anyrec.threads import Pool
+
+Offsets = tuple[int, ...]
+
+
+class Windowed(View):
+    """A source in which some fields hold the values of several steps, and have a `FIELD_padding` beside them."""
+
+    def __init__(self, inner: Source, offsets: Iterable[tuple[str, Offsets]], codes: Array | None) -> None:
+        super().__init__(inner)
+        self._offsets = dict(offsets)
+        self._codes = codes
+        self._paddings = {f"{name}_padding": own for name, own in self._offsets.items()}
+        for name in self._paddings.keys() & inner.schema.keys():
+            raise UsageError(f"windows adds a field {name!r}, which the dataset has already")
+        self.episodes = Episodes(inner, codes)
+        self.schema = inner.schema | {name: _field(inner.schema[name], len(own)) for name, own in self._offsets.items()}
+        self.schema |= {name: Field("array", "bool", (len(own),)) for name, own in self._paddings.items()}
+        features = {name: feature for name, feature in inner.info.features.items() if name not in self._offsets}
+        self.info = replace(inner.info, manifest=None, features=features, holds_episodes=False)
+        more = sum((len(own) - 1) * _bytes_of(inner, name) for name, own in self._offsets.items())
+        cost = inner.cost
+        self.cost = replace(cost, sample_bytes=cost.sample_bytes + more, encoded_bytes=cost.order_bytes + more)
+
+    def parts(self) -> tuple[Any, ...]:
+        return (self.inner, tuple(self._offsets.items()), self._codes)
+
+    def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
+        names = list(fields or self.schema)
+        steps = {own: self.episodes.around(positions, own) for own in {(0,), *self._offsets.values()}}
+        columns: Columns = {name: steps[self._paddings[name]][1] for name in names if name in self._paddings}
+        wanted = {name: steps[self._offsets.get(name, (0,))][0] for name in names if name not in columns}
+        reads = defaultdict(list)
+        for name in wanted:  # a function makes all fields of a step at once
+            reads[self.info.is_mapped or self._offsets.get(name)].append(name)
+        pool = pool.lazily(pool.lazy - self._offsets.keys())
+        for kind, group in reads.items():
+            if kind is None:
+                columns |= self.inner.fetch(positions, group, pool)
+                continue
+            rows = np.unique(np.concatenate([wanted[name] for name in group], axis=None))
+            for name, column in self.inner.fetch(rows, group, pool).items():
+                columns[name] = self._gathered(name, column, rows, rows.searchsorted(wanted[name]), pool)
+        return {name: columns[name] for name in names}
+
+    def _gathered(self, name: str, column: Column, rows: Array, places: Array, pool: Pool) -> Column:
+        """Return each sample's value, given the column of all `rows` and the places of its steps in that."""
+        if name not in self._offsets:
+            return picked(column, places[:, 0])
+        if isinstance(column, list) and set(map(type, column)) == {Picture}:
+            return [Series([column[at] for at in own], self._offsets[name]) for own in places.tolist()]
+        column = decode_batch(self.inner, {name: column}, rows, pool)[name]
+        if isinstance(column, np.ndarray) and not column.dtype.hasobject:
+            out = pool.empty((*places.shape, *column.shape[1:]), column.dtype)
+            return column.take(places, 0, out, "clip")  # in any other mode it goes through a buffer
+        return [stack([copy.deepcopy(column[at]) for at in own]) for own in places.tolist()]
+
+    def column(self, field: str, pool: Pool) -> Column:
+        if field in self._offsets or field in self._paddings:
+            return super().column(field, pool)
+        return self.inner.column(field, pool)
+
+
+def checked_offsets(offsets: Any) -> dict[str, Offsets]:
+    """Return the caller's offsets as tuples."""
+    if isinstance(offsets, Mapping) and offsets and all(isinstance(own, Iterable) for own in offsets.values()):
+        found = {name: tuple(own) for name, own in offsets.items()}
+        if all(own and all(isinstance(offset, Integral) for offset in own) for own in found.values()):
+            return {name: tuple(map(int, own)) for name, own in found.items()}
+    raise UsageError(f'windows takes whole numbers of steps by field, such as {{"image": [-1, 0]}}, not {offsets!r}')
+
+
+def _bytes_of(source: Source, name: str) -> int:
+    """Return the size of a step's value, or that of the whole step where the schema does not tell."""
+    field = source.schema[name]
+    return array_bytes({name: _field(field, 1)}) or source.cost.order_bytes
+
+
+def _field(step: Field, count: int) -> Field:
+    """Describe several steps' values. Images become a video, and rows of numbers must not pass for points."""
+    shape = None
+    role = step.role
+    if step.kind == "number" or step.shape:
+        shape = (count, *(step.shape or ()))
+    if role == "image" or (not role and shape and step.dtype == "uint8" and shape[3:] == (3,)):
+        role = "video"
+    elif role in (*STACKS, "audio", "instances"):
+        role = None
+    elif not role and shape and len(shape) == 2:
+        role = "fixed"
+    if step.kind in ("number", "array", "picture"):
+        return Field("array", step.dtype, shape, classes=step.classes, role=role)
+    return Field("object", role=role)
