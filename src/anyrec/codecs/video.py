@@ -110,6 +110,8 @@ class Reel:
             least = LEAST_PACKET.get(track.codec_context.codec.canonical_name)
         if not (least and self._keys and self._shown) or None in self._places or len(self._places) < len(sizes):
             return False
+        # Either no frame is reordered, or the writer gave times in the order of decoding, as for a bare stream.
+        self._is_reordered = list(self._places) != sorted(self._places)
         self._shown.sort()
         return min(sizes) >= least and self._places[self._keys[0]] == 0 and self._keys[0] <= self._shown[0]
 
@@ -128,7 +130,7 @@ class Reel:
 
     def _by_counting(self, wanted: set[int]) -> Iterator[tuple[int, Frame]]:
         for number, frame in enumerate(self._from_start()):
-            if self._is_timed and self._shown[number : number + 1] != [frame.pts]:
+            if self._is_timed and self._is_reordered and self._shown[number : number + 1] != [frame.pts]:
                 raise DataError(f"the video is damaged: frame {number} is missing")
             if number in wanted:
                 wanted.remove(number)
@@ -149,9 +151,11 @@ class Reel:
             for key, last in self._runs(wanted):
                 if key != self._keys[0]:
                     track.container.seek(key, stream=track)
+                before = key
                 for frame in _decoded(decoder, self._run(track, key, last, wanted)):
-                    if frame.pts == key and not frame.key_frame:
-                        raise DataError("a key frame is none")
+                    if frame.pts < before or (frame.pts == key and not frame.key_frame):
+                        raise DataError("the packets' times or flags are wrong")
+                    before = frame.pts
                     if frame.pts in wanted:
                         yield wanted.pop(frame.pts), frame
         if wanted:
@@ -162,7 +166,7 @@ class Reel:
         runs: list[tuple[int, int]] = []
         for time in sorted(times):
             key = self._keys[bisect_right(self._keys, time) - 1]
-            last = self._places[time]
+            last = self._places[time] + (not self._is_reordered)  # the next packet would show a hidden reordering
             if runs and self._places[key] <= runs[-1][1] + 1:
                 key, before = runs.pop()
                 last = max(last, before)
@@ -172,7 +176,8 @@ class Reel:
     def _run(self, track: Any, key: int, last: int, wanted: Container[int]) -> Iterator[Any]:
         for packet in dropwhile(lambda packet: packet.pts != key, _packets(track)):
             if packet.pts >= key:  # an earlier frame of an open group is made from the group before
-                track.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+                may_skip = self._is_reordered and packet.pts not in wanted
+                track.codec_context.skip_frame = "NONREF" if may_skip else "DEFAULT"
                 yield packet
             if self._places.get(packet.pts) == last:
                 return

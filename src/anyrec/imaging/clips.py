@@ -14,6 +14,7 @@ from anyrec.ops import CropResize
 from anyrec.schema import Array
 from anyrec.storage.stretch import Stretch
 
+LARGE = 4  # a frame of fewer times the result's pixels is quicker to convert whole
 CHROMA_SHRINKS = {"yuv420p": 2, "yuvj420p": 2, "yuv444p": 1, "yuvj444p": 1}
 
 
@@ -58,7 +59,9 @@ class Clip(Stack):
 
     def _cut(self, frame: Frame, window: Box) -> Array:
         shrink = CHROMA_SHRINKS.get(frame.format.name)
-        if self._interpolation not in (None, "nearest") and shrink and frame.height % 2 == frame.width % 2 == 0:
+        is_blended = self._interpolation not in (None, "nearest")
+        is_large = frame.height * frame.width >= LARGE * window.height * window.width
+        if shrink and is_blended and is_large and frame.height % 2 == frame.width % 2 == 0:
             return self._cut_by_planes(frame, shrink, window)
         still = Canvas(self._look.rgb(frame))
         still.take(CropResize(*self._box, *self._size), self._interpolation or "nearest")
