@@ -99,7 +99,7 @@ def open(
         cache: Decode every sample once, and read from that. True uses anyrec's cache folder, and a path another.
         allow: Further globals that pickled records may use, by dotted name. Their code will run.
         index: The RecordIO index to use. The records that it names are the samples, in its order.
-        checksums: Check each value that anyrec wrote as it is read.
+        checksums: Check each value that anyrec wrote as it is read, and read a zip's recordings whole to check them.
         storage_options: fsspec's options for URLs, such as {"anon": True} for a public bucket.
 
     Raises:

@@ -11,10 +11,12 @@ import numpy as np
 import psutil
 import pytest
 from selenium.webdriver import Keys
+from selenium.webdriver.support.wait import WebDriverWait
 
 import anyrec
 from tests.browsing import press, texts
 from tests.helpers import FIXTURES, cli, data_file, encoded, picture_file, pixels
+from tests.recording_files import sound_file, tree, video_file
 
 pytestmark = pytest.mark.slow
 
@@ -100,3 +102,19 @@ def test_it_serves_only_this_machine_and_only_with_the_token(view, numbered, tmp
     assert status(f"/?{address.query}", "rebound.example") == 403
     assert status(f"/sample/3?{address.query}") == status(f"/jump?to=no&{address.query}") == 404
     assert "--port" in cli("view", tmp_path / "numbered.rec", "--port", address.port, status=2).err
+
+
+def test_sound_and_video_play_and_seek(browser, view, tmp_path):
+    sound = sound_file(0, length=320_000)
+    files = {"0.json": b"{}", "0.wav": sound, "0.webm": video_file(0, "webm", "libvpx")}
+    browser.get(view(tree(tmp_path, "tar", files)))
+    press(browser, "j", Keys.ENTER)
+    WebDriverWait(browser, 20, 0.02).until(lambda _: all(texts(browser, "audio, video", "readyState")))
+    assert texts(browser, "audio", "seekable.end(0)") == [20]
+    assert texts(browser, "video", "videoWidth") == [48]
+    address = urlsplit(texts(browser, "audio", "src")[0])
+    with closing(http.client.HTTPConnection(address.netloc)) as connection:
+        connection.request("GET", f"{address.path}?{address.query}", headers={"Range": "bytes=600000-600009"})
+        response = connection.getresponse()
+        assert (response.status, response.headers["Content-Type"]) == (206, "audio/wav")
+        assert response.read() == sound[600000:600010]

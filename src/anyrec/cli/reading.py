@@ -96,6 +96,8 @@ def verify(sources: SourceList, dialect: DialectFlag = None, json: Json = False,
     else:
         output.say(*(finding["problem"] for finding in report.findings))
         output.say(f"checked {report.checked:,} samples: {len(report.findings):,} problems")
+    if report.unchecked and not json:
+        output.say(*report.unchecked)
     if not report.ok:
         raise Exit(1)
 

@@ -26,6 +26,7 @@ from anyrec.imaging.shapes import as_image
 from anyrec.keys import printable
 from anyrec.schema import Array, Field, evenly_spaced, kind_of
 from anyrec.sources.base import Fields, Source, each_or_error, in_steps, to_samples, window_size
+from anyrec.sources.views import undecoded
 from anyrec.threads import Pool
 
 VIRIDIS = np.array([(68, 1, 84), (59, 82, 139), (33, 145, 140), (94, 201, 98), (253, 231, 37)])  # at five stops
@@ -204,7 +205,8 @@ class Thumbnail(NamedTuple):
 def read_samples(
     source: Source, positions: Array, pool: Pool, fields: Fields = None
 ) -> Sequence[Mapping[str, Any] | DataError]:
-    """Return the sample at each position, or the error that it gives."""
+    """Return the sample at each position, or the error that it gives. Sound and video stay files."""
+    source = undecoded(source)
 
     def read(part: Array) -> list[dict[str, Any]]:
         try:

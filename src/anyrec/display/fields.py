@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from anyrec.codecs.recordings import recording_type
 from anyrec.display import drawing
 from anyrec.display.labels import (
     Mask,
@@ -67,6 +68,9 @@ def cards(source: Source, sample: Mapping[str, Any]) -> list[Card]:
 
 
 def _content(field: Field, value: Any) -> Card:
+    _, media_type = recording_type(value)
+    if media_type:
+        return {"kind": media_type.partition("/")[0], "about": summary(value)}
     pixels = drawing.pixels_of(value, field)
     if pixels is not None:
         return _image(drawing.photograph(pixels))

@@ -6,6 +6,7 @@ from unicodedata import normalize
 
 import numpy as np
 
+from anyrec.codecs.recordings import file_in, recording_type
 from anyrec.keys import printable
 
 SUMMARY_LENGTH = 80
@@ -56,6 +57,9 @@ def summary(value: Any) -> str:
     """Describe a value in a few words."""
     if isinstance(value, np.ndarray):
         return f"{value.dtype} {list(value.shape)}"
+    _, media_type = recording_type(value)
+    if media_type:
+        return f"{len(file_in(value)):,} bytes of {media_type}"
     if isinstance(value, bytes):
         return f"{len(value):,} bytes"
     if isinstance(value, dict | list | tuple | set):

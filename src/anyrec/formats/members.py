@@ -69,6 +69,10 @@ class Members(Records):
     def file_at(self, row: int) -> File:
         """Return a member as a file of its own, which is read by ranges."""
 
+    def large_file(self, row: int, *, checksums: bool) -> File | None:
+        """Return a member of which it pays to read only parts. With `checksums`, none that has one to check."""
+        return None
+
     def with_replaced(self) -> "Members":
         """Return all members, also those that a later one of the same name replaces."""
         return self

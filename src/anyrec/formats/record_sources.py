@@ -29,6 +29,7 @@ from anyrec.schema import (
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.facts import DialectHints, ReadCost, SourceInfo
 from anyrec.storage.file import File
+from anyrec.storage.stretch import Stretch
 from anyrec.threads import Pool
 
 SAMPLE_OVERHEAD_BYTES = 256
@@ -182,6 +183,7 @@ class Part(NamedTuple):
     field: Field
     rows: Array | None  # -1 where the record is missing
     decode: Callable[[bytes], Any]
+    large_file: Callable[[int], File | None] | None = None  # gives a row's record if it pays to read only parts
 
 
 class PartsSource(RecordsBase):
@@ -200,13 +202,21 @@ class PartsSource(RecordsBase):
             fields = list(self._parts)
         columns: Columns = {}
         for name in fields:
-            _, all_rows, decode = self._parts[name]
+            _, all_rows, decode, large_file = self._parts[name]
             rows = positions if all_rows is None else all_rows[positions]
             if -1 in rows.tolist():
                 columns[name] = self._with_missing(name, positions, rows, decode)
+            elif large_file and name in pool.lazy and not self.records.file.remote:
+                columns[name] = self._stretches(rows, large_file)
             else:
                 columns[name] = self.decoded(rows, decode)
         return columns
+
+    def _stretches(self, rows: Array, large_file: Callable[[int], File | None]) -> Column:
+        """Leave the large records unread, and read the others together."""
+        files = list(map(large_file, rows.tolist()))
+        small = iter(self.records.read(rows[[file is None for file in files]]))
+        return [Stretch(file) if file else next(small) for file in files]
 
     def rows_by_field(self) -> Mapping[str | None, Array | None]:
         return {name: part.rows for name, part in self._parts.items()}

@@ -175,6 +175,15 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def recording_role(name: str) -> Role | None:
+    """Return "audio" or "video" for a file that is named like one."""
+    if name.lower().endswith(SOUND_SUFFIXES):
+        return "audio"
+    if name.lower().endswith(VIDEO_SUFFIXES):
+        return "video"
+    return None
+
+
 def is_field_name(name: str) -> bool:
     """Tell whether a name is in the table of fields. It may name its split too, as `train_masks` and `imagesTr` do."""
     return bool(_FIELD_NAME.fullmatch(_without_split(name)))

@@ -8,6 +8,7 @@ from typing import Any, SupportsIndex, TypeVar
 import numpy as np
 import xxhash
 
+from anyrec.codecs.recordings import DECODERS, as_recording
 from anyrec.errors import DataError, RefusedError
 from anyrec.imaging.decoder import ColumnDecoder, SeededOp, decoded_apart
 from anyrec.imaging.series import sharing
@@ -83,6 +84,13 @@ def has_images(column: Column) -> bool:
     return isinstance(column, list) and not UNDECODED.isdisjoint(map(type, column))
 
 
+def with_recordings(column: Column, field: Field) -> Column:
+    """Have files decoded if the role says so. Sources give them as they are stored, so that copies keep them."""
+    if field.role in DECODERS and isinstance(column, list):
+        return [as_recording(value, field.role) for value in column]
+    return column
+
+
 def read_batch(source: "Source", positions: Array, fields: "Fields", pool: Pool) -> Columns:
     """Fetch and decode these samples as a batch."""
     return decode_batch(source, source.fetch(positions, fields, pool), positions, pool)
@@ -96,8 +104,8 @@ def decode_batch(
     for name in dict.fromkeys([*ops, *columns]):
         if name not in columns:
             continue
-        column = columns[name]
         field = source.schema.get(name, _UNLISTED)
+        column = with_recordings(columns[name], field)
         if name in ops or has_images(column):
             column = sharing(column)
             decoder = ColumnDecoder(column, lambda at: source.location(positions[at]), ops.get(name, ()), name, field)
@@ -112,6 +120,7 @@ def to_samples(source: "Source", columns: Columns, positions: Array, pool: Pool)
     """Make a dict for each sample of the fetched columns."""
     samples: list[dict[str, Any]] = [{} for _ in range(len(positions))]
     for name, column in columns.items():
+        column = with_recordings(column, source.schema.get(name, _UNLISTED))
         if not isinstance(column, list):
             column = as_python_numbers(column)
         elif has_images(column):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from anyrec.codecs.images import file_of
+from anyrec.codecs.recordings import FEATURES
 from anyrec.errors import UsageError, wrap_parse_errors
 from anyrec.layouts.names import main_label, role_by_name
 from anyrec.lazy import cached_property
@@ -59,9 +60,17 @@ def _with_classes(field: Field, feature: Any) -> Field:
     return replace(field, classes=named.pop("", None), member_classes=named or None)
 
 
+def declared_recordings(source: Source) -> dict[str, Role]:
+    """Return the fields that hold files of sound or video by their suffix or the Hub's feature, and their roles."""
+    files = [name for name, field in source.schema.items() if field.kind in ("bytes", "object")]
+    features = {name: source.info.features.get(name) for name in files}
+    kinds = {name: str(feature.get("_type")) for name, feature in features.items() if isinstance(feature, dict)}
+    return {name: FEATURES[kind] for name, kind in kinds.items() if kind in FEATURES}
+
+
 def carried_features(source: Source) -> dict[str, Any]:
     """Return the descriptions that still hold, since views may have replaced or dropped their fields."""
-    carried = {}
+    carried = {name: source.info.features[name] for name in declared_recordings(source)}
     for name, field in source.schema.items():
         feature = source.info.features.get(name)
         is_described = field.kind in ("object", "picture") or field.classes

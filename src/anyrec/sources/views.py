@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from anyrec.codecs.recordings import DECODERS
 from anyrec.errors import DataError, StorageError, UsageError
 from anyrec.imaging.series import Series
 from anyrec.imaging.stacking import stack
@@ -106,6 +107,7 @@ class WithRoles(View):
         self.schema = inner.schema | {name: inner.schema[name].with_role(role) for name, role in self._roles}
         changed = [name for name, field in inner.schema.items() if field.mask != self.schema[name].mask]
         self._modes = {name: "mask" if self.schema[name].mask else "stored" for name in changed}
+        self._recordings = {name for name, role in self._roles if {role, inner.schema[name].role} & DECODERS.keys()}
 
     def parts(self) -> tuple[Any, ...]:
         return (self.inner, self._roles)
@@ -123,12 +125,12 @@ class WithRoles(View):
         return columns
 
     def column(self, field: str, pool: Pool) -> Column:
-        if field in self._modes:
+        if field in self._modes or field in self._recordings:
             return super().column(field, pool)
         return self.inner.column(field, pool)
 
     def samples(self, positions: Array, pool: Pool) -> list[Any]:
-        if self.info.is_mapped or not self._modes:
+        if not self._recordings and (self.info.is_mapped or not self._modes):
             return self.inner.samples(positions, pool)
         return self.samples_from(self.fetch(positions, None, pool), positions, pool)
 
@@ -138,6 +140,11 @@ def with_roles(source: Source, roles: Mapping[str, Role | None]) -> Source:
     schema = source.schema
     new = [(name, role) for name, role in roles.items() if role and name in schema and schema[name].role != role]
     return WithRoles(source, new) if new else source
+
+
+def undecoded(source: Source) -> Source:
+    """Return the source with its sound and video as files, for a look at samples that may each be hours long."""
+    return with_roles(source, {name: "fixed" for name, field in source.schema.items() if field.role in DECODERS})
 
 
 class Extended(View):

@@ -8,6 +8,7 @@ from anyrec.schema import Lazy
 from anyrec.storage.file import File, Stream
 
 BUFFER = 32 << 10
+LARGE = 512 << 10  # a smaller file is read whole in less time than a decoder takes to seek in it
 
 
 @dataclass(frozen=True)

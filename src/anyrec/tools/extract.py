@@ -14,6 +14,7 @@ import xxhash
 from anyrec.advice import advises
 from anyrec.codecs import field_values
 from anyrec.codecs.image_files import file_type
+from anyrec.codecs.recordings import DECODERS, recording_type
 from anyrec.errors import DataError, ExistsError, UsageError, wrap_os_errors
 from anyrec.formats.listing.extracted import (
     PICTURES_ONLY,
@@ -31,11 +32,12 @@ from anyrec.jobs.arguments import OnError, OpenOptions
 from anyrec.jobs.inputs import Sources, open_spec
 from anyrec.keys import as_bytes, printable
 from anyrec.keywords import open_options
-from anyrec.layouts.names import MAIN_LABEL, role_by_name
+from anyrec.layouts.names import MAIN_LABEL, recording_role, role_by_name
 from anyrec.progress import progress
 from anyrec.roles import spelled
 from anyrec.schema import IMAGE_SUFFIXES, Absent, Field, Key, Kind, Picture, kind_of
 from anyrec.sources.base import Source, each_or_error, windows
+from anyrec.sources.options import declared_recordings
 from anyrec.storage.paths import Location
 from anyrec.threads import Pool
 from anyrec.writing.copying import stored_window, with_gaps_as_objects
@@ -68,6 +70,9 @@ class Extraction:
         self._entries = {entry.field: entry for entry in self._schema.columns.values()}
         self._dtypes: dict[str, set[np.dtype[Any]]] = {name: set() for name in kinds if kinds[name] == "number"}
         self.needs_table = bool(set(self._columns) - {MAIN_LABEL}) or len(self._files) != 1
+        with_role = [name for name in self._files if source.schema[name].role in DECODERS]
+        self.needs_table |= bool(with_role)
+        self._recordings = {*with_role, *declared_recordings(source)}
         self.skipped: list[str] = []
 
     def run(self) -> None:
@@ -150,6 +155,8 @@ class Extraction:
 
     def _file_name(self, field: str, name: str, kind: Kind, data: bytes) -> str:
         """Return the key's name with the suffix that suits the value. The main image keeps the key's own."""
+        if kind == "bytes" and field in self._recordings and not recording_role(name):
+            return name + recording_type(data)[0]
         if kind == "bytes":
             return name
         stem, suffix = posixpath.splitext(name)

@@ -11,6 +11,7 @@ from anyrec.errors import DataError
 from anyrec.loading.windows import DEFAULT_WINDOW_BYTES, read_overhead
 from anyrec.roles import spelled
 from anyrec.sources.base import Source
+from anyrec.sources.views import undecoded
 from anyrec.threads import SERIAL
 
 COSTLY_OVERHEAD = 3
@@ -102,7 +103,7 @@ def _first_sample(source: Source) -> dict[str, Any] | None:
     if not len(source):
         return None
     try:
-        (sample,) = source.samples(np.array([0]), SERIAL)
+        (sample,) = undecoded(source).samples(np.array([0]), SERIAL)
         return {"key": source.key(0), "fields": {name: summary(value) for name, value in sample.items()}}
     except DataError as error:
         return {"key": source.key(0), "error": str(error)}

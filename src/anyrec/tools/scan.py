@@ -20,6 +20,7 @@ from anyrec.imaging.shapes import as_image
 from anyrec.layouts.names import is_id_name
 from anyrec.schema import Array, Picture, kind_of
 from anyrec.sources.base import Source, each_or_error, in_slices, to_samples
+from anyrec.sources.views import undecoded
 from anyrec.threads import Pool
 
 # A signature has the mean brightness, the other frequencies of the luma, and the means of two colour differences.
@@ -314,7 +315,7 @@ class DatasetScan:
     def _decode(self, positions: Array, pool: Pool) -> list[_Decoded]:
         columns = self.source.fetch(positions, None, pool)
         decoded = []
-        for at, sample in enumerate(to_samples(self.source, columns, positions, pool)):
+        for at, sample in enumerate(to_samples(undecoded(self.source), columns, positions, pool)):
             modes = {name: _mode(column[at]) for name, column in columns.items() if type(column[at]) is Picture}
             decoded.append(_Decoded(sample, modes))
         return decoded

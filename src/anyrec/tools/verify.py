@@ -1,7 +1,7 @@
 """Finds damage in a dataset's structure and samples."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -21,6 +21,7 @@ from anyrec.sources.base import bad_samples
 from anyrec.sources.sameness import files_fingerprint
 from anyrec.storage.file import File
 from anyrec.threads import Pool
+from anyrec.tools.recordings import Played
 
 Finding = dict[str, Any]
 
@@ -36,10 +37,11 @@ class VerifyReport:
         fingerprint: Identifies the dataset's files, so that `exclude` is applied to no others.
         findings: Each has a `problem`, and one about a sample also its `position` and `key`.
         exclude: The `position` and `key` of each bad sample.
+        unchecked: A line for each field whose files could not be decoded here.
 
     Example:
         >>> anyrec.verify(ds[:5])
-        VerifyReport(ok=True, checked=5, count=5, fingerprint='...', findings=[], exclude=[])
+        VerifyReport(ok=True, checked=5, count=5, fingerprint='...', findings=[], exclude=[], unchecked=[])
     """
 
     ok: bool
@@ -48,6 +50,7 @@ class VerifyReport:
     fingerprint: str | None
     findings: list[Finding]
     exclude: list[dict[str, Any]]
+    unchecked: list[str] = field(default_factory=list)
 
 
 @advises
@@ -96,7 +99,9 @@ def verify(
     checked = sum(result.checked for result in results)
     # A view may hold a sample twice, so that one problem stands for several positions.
     exclude = [sample for result in results for sample in result.exclude]
-    return replace(results[0], ok=not by_problem, checked=checked, findings=list(by_problem.values()), exclude=exclude)
+    unchecked = sorted({line for result in results for line in result.unchecked})
+    whole = replace(results[0], checked=checked, exclude=exclude, unchecked=unchecked)
+    return replace(whole, ok=not by_problem, findings=list(by_problem.values()))
 
 
 def _verify_shard(spec: OpenSpec, shards: int, shard: int) -> VerifyReport:
@@ -118,10 +123,12 @@ def _verify_shard(spec: OpenSpec, shards: int, shard: int) -> VerifyReport:
         problems += _variable_problems(_array_containers(files), set(source.info.left_out))
     report = _report_of(problems)
     positions = np.arange(len(source) * shard // shards, len(source) * (shard + 1) // shards)
-    for position, problem in bad_samples(source, positions):
+    played = Played(source)
+    for position, problem in bad_samples(played, positions):
         sample = {"position": position, "key": printable(source.key(position))}
         report.exclude.append(sample)
         report.findings.append(sample | {"problem": str(problem)})
+    report = replace(report, unchecked=list(played.unchecked))
     return replace(report, checked=len(positions), count=len(source), fingerprint=files_fingerprint(source))
 
 

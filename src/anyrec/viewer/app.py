@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from flask import Flask, Response, abort, redirect, request, url_for
 from werkzeug.serving import BaseWSGIServer, make_server
+from werkzeug.wsgi import wrap_file
 
+from anyrec.codecs.recordings import file_in, recording_type
 from anyrec.dataset import Dataset
 from anyrec.display.drawing import key_text, read_samples, tiles
 from anyrec.display.fields import cards
@@ -16,7 +18,9 @@ from anyrec.display.pages import render
 from anyrec.display.text import escaped, shown, spellings, unescaped
 from anyrec.errors import DataError, Error, UsageError
 from anyrec.lazy import cached_property
-from anyrec.threads import Pool
+from anyrec.schema import Absent
+from anyrec.storage.stretch import stream_of
+from anyrec.threads import SERIAL, Pool
 from anyrec.viewer.labels import Query, Search, SearchResult, chosen_classes, description
 
 PAGE_SIZE = 60
@@ -29,8 +33,8 @@ TOKEN_BYTES = 24
 HOSTS = ["127.0.0.1", "localhost"]  # on any port, which a tunnel may change. Other names are DNS rebinding
 HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; img-src data:; style-src 'self'; script-src 'self'; form-action 'self'; "
-        "base-uri 'none'; frame-ancestors 'none'"
+        "default-src 'none'; img-src data:; media-src 'self'; style-src 'self'; script-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
@@ -52,6 +56,7 @@ class Site:
         """Register the pages and the error handlers."""
         app.add_url_rule("/", view_func=self.grid)
         app.add_url_rule("/sample/<int:position>", view_func=self.sample)
+        app.add_url_rule("/sample/<int:position>/<int:number>", view_func=self.recording)
         for page in (self.jump, self.step, self.overview, self.classes, self.style, self.script):
             app.add_url_rule(f"/{page.__name__}", view_func=page)
         app.register_error_handler(Error, lambda error: (self._render("viewer", error=error), 500))
@@ -171,6 +176,21 @@ class Site:
         if isinstance(sample, DataError):
             return self._render("sample", error=sample, **values)
         return self._render("sample", cards=cards(self._source, sample), **values)
+
+    def recording(self, position: int, number: int) -> Any:
+        """Serve the sound or video in a sample's field of this number, or the range of it that is asked for."""
+        values = []
+        if position < self._count:
+            columns = self._source.fetch(np.array([position]), None, SERIAL.lazily(self._source.schema))
+            values = [value for (value,) in columns.values() if value is not Absent.FIELD]
+        if number >= len(values) or not recording_type(values[number])[1]:
+            abort(404, "The sample has no such sound or video.")
+        file = file_in(values[number])
+        suffix, media_type = recording_type(file)
+        response = Response(wrap_file(request.environ, stream_of(file)), mimetype=media_type, direct_passthrough=True)
+        response.headers["Content-Disposition"] = f"inline; filename={position}{suffix}"
+        response.content_length = len(file)
+        return response.make_conditional(request, accept_ranges=True, complete_length=len(file))
 
     @cached_property
     def _description(self) -> dict[str, Any]:

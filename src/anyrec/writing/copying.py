@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from anyrec.codecs.recordings import DECODERS, ONLY_A_PATH, file_in
 from anyrec.errors import DataError, UsageError
 from anyrec.layouts.names import MAIN_LABEL
 from anyrec.metadata import Manifest
 from anyrec.roles import joined
-from anyrec.schema import Absent, Array, Field, Key, Kind, roles_of
+from anyrec.schema import Absent, Array, Field, Key, Kind, Lazy, roles_of
 from anyrec.sources.base import Source, each_or_error, in_steps, windows
 from anyrec.sources.joins import classes_agree
+from anyrec.sources.options import declared_recordings
 from anyrec.sources.views import Extended
 from anyrec.storage.naming import Naming
 from anyrec.threads import SERIAL, Pool
@@ -31,9 +33,12 @@ def stored_kinds(source: Source) -> dict[str, Kind]:
 def with_gaps_as_objects(source: Source) -> tuple[Source, list[str]]:
     """Return the fields that some samples lack too. Only a field of objects can store that, and images are none."""
     gaps = [name for name, field in source.schema.items() if field.optional and _has_gap(source, name)]
-    objects = {name: Field("object") for name in gaps if source.schema[name].kind != "picture"}
-    if objects:
-        source = Extended(source, {}, objects, source.info)
+    roles = {name: field.role for name, field in source.schema.items() if field.role in DECODERS}
+    # With a role, the Hub's dicts are stored as the files that they hold, as its images are.
+    fields = {name: Field("bytes", role=roles[name]) for name in declared_recordings(source) if name in roles}
+    fields |= {name: Field("object", role=roles.get(name)) for name in gaps if source.schema[name].kind != "picture"}
+    if fields:
+        source = Extended(source, {}, fields, source.info)
     return source, gaps
 
 
@@ -52,7 +57,7 @@ def stored_window(source: Source, positions: Array, pool: Pool) -> list[KeyedSam
         if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype == np.int64:
             columns[name] = column.tolist()
         elif isinstance(column, list) and dict in set(map(type, column)):
-            _check_names_no_file(source, name, column)
+            columns[name] = _without_file_dicts(source, name, column)
     keys: Iterable[Key | None] = [None] * len(positions)
     if source.info.keyed:
         keys = map(source.key, positions.tolist())
@@ -60,12 +65,17 @@ def stored_window(source: Source, positions: Array, pool: Pool) -> list[KeyedSam
     return [KeyedSample(key, dict(zip(columns, values, strict=True))) for key, *values in rows]
 
 
-def _check_names_no_file(source: Source, name: str, column: list[Any]) -> None:
+def _without_file_dicts(source: Source, name: str, column: list[Any]) -> list[Any]:
     """Refuse a dict that names a file, which the writer would read. A dataset must not make it read local files."""
-    if name not in stored_kinds(source) and any(map(is_hugging_face, column)):
+    if name in stored_kinds(source) or not any(map(is_hugging_face, column)):
+        return column
+    if name not in declared_recordings(source):
         raise DataError(
             f"{source.info.name}: the field {name!r} holds a dict in only some samples; choose with --fields"
         )
+    if any(isinstance(file_in(value), Lazy) for value in column):
+        raise DataError(f"{source.info.name}: {ONLY_A_PATH}")
+    return list(map(file_in, column))
 
 
 def stored_batches(source: Source, start: int, index_keys: Iterator[int | None]) -> Iterator[list[KeyedSample]]:

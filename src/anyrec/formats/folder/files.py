@@ -20,6 +20,7 @@ from anyrec.storage.filesystems import file_system, with_retries
 from anyrec.storage.local import LocalFile, Walk, walk
 from anyrec.storage.paths import ImageFolder, cached_listing, walk_server
 from anyrec.storage.remote import RemoteFile, info_of, joined_url
+from anyrec.storage.stretch import LARGE
 from anyrec.threads import Pool
 
 SIZED_FILES = 16
@@ -78,6 +79,13 @@ class LooseFiles(Members):
             return LocalFile(self._path(row))
         url = joined_url(self.file.location, self.path(row))
         return RemoteFile(url, info_of(url, self.file.storage_options), self.file.storage_options)
+
+    def large_file(self, row: int, *, checksums: bool) -> File | None:
+        path = self._path(row)
+        with suppress(OSError):  # reading reports it
+            if os.path.getsize(path) >= LARGE and os.access(path, os.R_OK):
+                return LocalFile(path)
+        return None
 
     def _path(self, row: int) -> str:
         return f"{self.file.location}/{os.fsdecode(self.keys.at(row))}"

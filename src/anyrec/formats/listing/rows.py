@@ -20,6 +20,7 @@ from anyrec.formats.listing import extracted
 from anyrec.formats.listing.lists import ListRow, Lst, PackSpec, Parser, Table, relative
 from anyrec.formats.members import MODE_PROBES, usual_mode
 from anyrec.keys import ByteKeys, as_bytes, byte_keys
+from anyrec.layouts.names import recording_role
 from anyrec.lazy import cached_property
 from anyrec.roles import checked
 from anyrec.schema import (
@@ -89,6 +90,9 @@ class Listing:
         self._read_list()
         if not len(self.rows):
             raise DataError(f"{spec.source} lists no files")
+        self.recordings = recording_role(self.rows[0].path)  # what the listed files are, if not pictures
+        if self.recordings and not self.entries:
+            self.main_field = spec.field or str(self.recordings)
         fields = [*self.file_fields(), *map(self.field_of, self.parsers)]
         if len(set(fields)) < len(fields):
             raise UsageError(f"two fields have the same name among {fields}; rename a column, or change --field")
@@ -213,6 +217,10 @@ class RowSource(Source):
         listing = self.listing = Listing(spec)
         entries = {entry.field: entry for entry in listing.entries.values()}
         self._readers = {name: _reader(name, entries.get(name), spec.options.exif) for name in listing.file_fields()}
+        features = {}
+        if listing.recordings and (not entries or entries[listing.main_field].kind == "bytes"):
+            self._readers[listing.main_field] = read_file
+            features[listing.main_field] = {"_type": str(listing.recordings).title()}
         probes = []
         for position in evenly_spaced(len(self), MODE_PROBES).tolist():
             with suppress(DataError):
@@ -235,8 +243,9 @@ class RowSource(Source):
         }
         hints = DialectHints(decoding, listing.roles, find_version=self._version)
         keyed = listing.rows[0].key is not None
-        self.info = SourceInfo(keyed=keyed, hints=hints, find_classes=lambda: listing.classes)
+        self.info = SourceInfo(keyed=keyed, features=features, hints=hints, find_classes=lambda: listing.classes)
         sizes = [len(image.data) for column in images.values() for image in column]
+        sizes += [len(file) for name in features for file in columns[name]]
         self.cost = ReadCost(sum(sizes) // len(probes) + 256)
 
     def __len__(self) -> int:

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from anyrec.codecs import field_values
+from anyrec.codecs.recordings import DECODERS
 from anyrec.errors import DataError, UsageError
 from anyrec.formats.columns import HUB_METADATA, KEY_COLUMN, OWN_METADATA, OWN_ROLES, is_file_struct
 from anyrec.keys import ByteKeys, offsets_of, printable
@@ -106,6 +107,10 @@ class _Spooled:
         pictures = [field for field in manifest.fields if field.kind == "picture"]
         settings = {field.name: {"mode": field.mode, "exif": field.exif} for field in pictures}
         features: dict[str, Any] = {name: {"_type": "Image"} for name in settings}
+        for field in manifest.fields:
+            if field.kind == "bytes" and field.role in DECODERS:
+                types[field.name] = _FILE
+                features[field.name] = {"_type": str(field.role).title()}
         for name, feature in (manifest.features or {}).items():
             if types.get(name, pa.binary()) == pa.binary() or (name in settings and not any(leaves(feature, "Image"))):
                 continue
@@ -163,7 +168,7 @@ class _Spooled:
             numbers = table[f"value{number}"][rows].astype(field.dtype)
             return pa.array([number.tobytes() for number in numbers] if kind == pa.binary() else numbers, kind)
         stored = self._stored(number, table, rows)
-        if field.kind == "picture":
+        if field.kind in ("picture", "bytes") and kind == _FILE:
             return pa.StructArray.from_arrays([pa.array(stored), pa.nulls(len(stored), pa.string())], fields=_FILE)
         if kind == pa.binary() or field.kind == "text":
             return pa.array(stored, kind)

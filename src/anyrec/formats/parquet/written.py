@@ -64,5 +64,5 @@ def written_fields(container: Parquet, manifest: Manifest) -> Source:
         raise DataError(f"{container.file.name} is not the file that its .anyrec describes; remove that, or restore it")
     container.checks_pages = False  # each value has its own checksum, so a flipped bit costs no whole page
     fields = manifest.inline_fields.values()
-    converters = {field.name: files_of if field.kind == "picture" else values_of for field in fields}
+    converters = {field.name: files_of if field.kind in ("picture", "bytes") else values_of for field in fields}
     return ColumnSource(container, {field.name: field.as_field() for field in fields}, converters)

@@ -20,6 +20,7 @@ from anyrec.schema import Array, Columns, Field
 from anyrec.sources.base import Fields, Source
 from anyrec.storage.file import File, Stream, walking_buffer
 from anyrec.storage.inflated import Slice
+from anyrec.storage.stretch import LARGE
 from anyrec.threads import Pool
 
 BLOCK = 512
@@ -189,6 +190,11 @@ class Tar(Members):
     def file_at(self, row: int) -> File:
         start, size = (int(self.index[name][self._rows[row]]) for name in ("offsets", "sizes"))
         return Slice(self.file, self.path(row), start, size)
+
+    def large_file(self, row: int, *, checksums: bool) -> File | None:
+        if self.index["sizes"][self._rows[row]] < LARGE:
+            return None
+        return self.file_at(row)
 
     @property
     def turns_pictures(self) -> bool:  # type: ignore[override]

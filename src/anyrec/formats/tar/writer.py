@@ -11,6 +11,7 @@ import numpy as np
 
 from anyrec.codecs.image_files import file_type
 from anyrec.formats.tar.reader import BLOCK, END_BYTES, MARK, header_of
+from anyrec.layouts.names import recording_role
 from anyrec.metadata import Manifest
 from anyrec.schema import Kind
 from anyrec.writing.fields import EncodedColumn
@@ -73,7 +74,7 @@ def _suffix(name: str, kind: str) -> str:
     spelled = quote(name, safe="", errors="surrogatepass")
     if (name, kind) in _USUAL or (name == "image" and kind not in ("bin", "npy", "txt", "json", "msgpack")):
         return kind
-    if spelled == kind or spelled.endswith(f".{kind}"):
+    if spelled == kind or spelled.endswith(f".{kind}") or (kind == "bin" and recording_role(f".{name}")):
         return spelled
     return f"{spelled}.{kind}"
 

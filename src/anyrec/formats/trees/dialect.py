@@ -69,7 +69,10 @@ class TreeDialect(Dialect):
         lists = TreeLists(members, options, self.find_table)
         tables = lists.chosen()
         if tables:
-            return by_files(members, tables, options, self._open_tree)
+            source = by_files(members, tables, options, self._open_tree)
+            if source.info.classes and not options.pattern:
+                lists.check_numbered_alike(tables[0], self._open_tree)
+            return source
         if options.split in SPLITS["train"] and lists.held_out():
             return NotHeldOut(self._open_tree(members, options), members, lists.held_out(), options.split)
         if lists.leave_doubt():

@@ -3,16 +3,18 @@
 import json
 import posixpath
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from anyrec.errors import Error
 from anyrec.formats.listing import extracted
 from anyrec.formats.listing.lists import ListData
 from anyrec.formats.listing.sheets import lists_samples
 from anyrec.formats.members import Members
-from anyrec.formats.trees.tables import OpenTree, names_in, no_documents
+from anyrec.formats.trees.tables import OpenTree, by_files, names_in, no_documents
 from anyrec.layouts import names
 from anyrec.layouts.decide import AmbiguousError, Choice, ChoiceError, Mixing, SplitsError, listed
 from anyrec.layouts.patterns import as_literal
@@ -66,6 +68,17 @@ class TreeLists:
         if self._survey["has_splits"] or not all(_is_held_out(_name(path)) for path in about_splits):
             return []
         return list(map(self._read, self._lists))
+
+    def check_numbered_alike(self, table: ListData, open_tree: OpenTree) -> None:
+        """Refuse a held-out list's class folders if the training list has numbers of its own, as UCF101's has."""
+        if not _is_held_out(_name(table.name)) or not self._lists:
+            return
+        training = None
+        with suppress(Error):  # which is for the call that opens it to report
+            training = by_files(self._members, [self._read(self._lists[0])], Options(), open_tree)
+        if training and "label" in training.schema and not training.info.classes:
+            problem = f"{self._lists[0]} numbers the classes unlike the folders of {table.name}; give both one pattern"
+            raise AmbiguousError(problem, [{"pattern": as_literal(self._survey["top"]) + "{label}/{key}"}])
 
     def leave_doubt(self) -> bool:
         """Tell whether files list the samples, and no option says what they are."""

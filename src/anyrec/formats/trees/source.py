@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from anyrec.formats.members import Members, role_of_pictures, usual_mode
 from anyrec.formats.record_sources import Part, PartsSource
 from anyrec.formats.record_values import decoded_probes, inferred_part, probes_of
 from anyrec.keys import ByteKeys, offsets_of
-from anyrec.layouts.names import is_image
+from anyrec.layouts.names import is_image, recording_role
 from anyrec.layouts.patterns import names_of
 from anyrec.layouts.stems import archive_folder, stem_of
 from anyrec.lazy import cached_property
@@ -105,6 +106,8 @@ def _part(members: Members, rows: Array, suffix: str, options: Options) -> Part:
     last = suffix.rpartition(".")[2]
     if is_image(members.path(rows.max())):
         return Part(Field("picture"), rows, Picture)
+    if recording_role(members.path(rows.max())):
+        return Part(Field("bytes"), rows, bytes, partial(members.large_file, checksums=options.checksums))
     if last in _INTEGERS:
         return Part(Field("number", "int64"), rows, int)
     if last in _MSGPACK:
@@ -135,7 +138,10 @@ class TreeSource(PartsSource):
         decoding = {name: DecodeOptions(usual_mode(members.some_files(own)), exif) for name, own in pictures.items()}
         if classes:
             self.schema["label"] = Field("number", "int64")
-        self.info = SourceInfo(keyed=True, hints=DialectHints(decoding), find_classes=lambda: classes or None)
+        roles = {name: recording_role(members.path(np.asarray(part.rows).max())) for name, part in parts.items()}
+        features = {name: {"_type": str(role).title()} for name, role in roles.items() if role}
+        hints = DialectHints(decoding)
+        self.info = SourceInfo(keyed=True, features=features, hints=hints, find_classes=lambda: classes or None)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if self._labels is None:

@@ -82,6 +82,8 @@ def by_files(members: Members, tables: Sequence[ListData], options: Options, ope
             rows.only(row, (owners[file] for file in found if file in owners), tree.location)
             for row, found in enumerate(rows.found)
         ]
+        if "{label" in (options.pattern or "") and "label" in rows.values:  # the caller has said which one counts
+            rows.values["label_"] = rows.values.pop("label")
         classes = _number_label(rows, tree, members, options) or _folders_agreeing(rows, tree, positions)
         more = [[_file(rows, row, cell) for row, cell in enumerate(cells)] for cells in rows.paths.values()]
         return _as_arrays(rows, positions, rows.values, classes) | {"files": np.array(files), "more": np.array(more)}
@@ -251,6 +253,7 @@ class Tabled(Selected):
             if about["names_all_files"]:
                 del self.schema[next(iter(inner.schema))]
             self.schema |= files.schema
+            info = replace(info, features={**info.features, **files.info.features})
             decoding = {**hints.decoding, **files.info.hints.decoding}
             decoding = {name: style._replace(exif=False) for name, style in decoding.items()}
             hints = replace(hints, decoding=decoding)

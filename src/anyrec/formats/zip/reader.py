@@ -22,6 +22,7 @@ from anyrec.layouts.patterns import names_of
 from anyrec.schema import Array
 from anyrec.storage.file import File
 from anyrec.storage.inflated import Slice
+from anyrec.storage.stretch import LARGE
 
 UTF8 = 1 << 11  # a flag
 UNICODE_PATH = 0x7075  # an extra field
@@ -150,6 +151,12 @@ class Zip(Members):
             raise FormatError(f"{self.location(row)} is an archive that is compressed again; unpack the outer one")
         _, name_size, extra_size = _LOCAL_HEADER.unpack(self.file.read(start, _LOCAL_HEADER.size))
         return Slice(self.file, self.path(row), start + _LOCAL_HEADER.size + name_size + extra_size, size)
+
+    def large_file(self, row: int, *, checksums: bool) -> File | None:
+        _, span, _, size, _, method, _ = self._entries[row].tolist()
+        if checksums or method != zipfile.ZIP_STORED or not LARGE <= size < span:
+            return None
+        return self.file_at(row)
 
     def _misnamed(self, listed: list[Listed]) -> Iterator[zipfile.ZipInfo]:
         """Yield the members whose own header has another name. One without a header fails when it is read."""
