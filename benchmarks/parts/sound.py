@@ -38,8 +38,9 @@ def by_torchcodec(paths):
         spans = []
         for path in paths[first : first + BATCH]:
             decoder = AudioDecoder(path, sample_rate=RATE)
-            start = np.random.uniform(0, SECONDS - 2.1)
-            spans.append(decoder.get_samples_played_in_range(start, start + 2.001).data[:, :SPAN])
+            start = np.random.uniform(0, SECONDS - 2.2)
+            span = decoder.get_samples_played_in_range(start, start + 2).data[:, :SPAN]
+            spans.append(torch.nn.functional.pad(span, (0, SPAN - span.shape[1])))  # it may give fewer
         torch.stack(spans)
 
 
