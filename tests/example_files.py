@@ -9,6 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import scipy.io
+import soundfile
 from PIL import Image
 
 from tests.containers import write_tar
@@ -54,6 +55,15 @@ def write_annotated(pictures, root=Path()):
         (root / path).write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def write_speech(path):
+    members = {}
+    for number in range(8):
+        file = io.BytesIO()
+        soundfile.write(file, np.sin(np.arange(9000 * (number + 1)) / (5 + number)) / 2, 22050, format="FLAC")
+        members |= {f"{number}.flac": file.getvalue(), f"{number}.txt": b"utterance %d" % number}
+    write_tar(path, members)
+
+
 def make_what_the_pages_name():
     for name in files_in(write_tree(Path("pictures"))):
         (mask := Path("masks", name).with_suffix(".png")).parent.mkdir(parents=True, exist_ok=True)
@@ -73,6 +83,7 @@ def make_what_the_pages_name():
     for number in range(2):
         write_tar(Path(f"shards/train-00{number}.tar"), {f"{number}.png": picture_file(number)})
     write_tar(Path("download.tar.gz"), {"0.png": picture_file(0)}, "w:gz")
+    write_speech(Path("speech.tar"))
     Path("list.csv").write_text("path,label\ncat/0.jpg,0\n")
     write_lmdb(Path("captions.lmdb"), {b"caption/0": b'{"text": "a cat"}'})
     copies = {

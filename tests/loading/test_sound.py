@@ -2,6 +2,7 @@
 
 import io
 import struct
+import tarfile
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import anyrec
 from anyrec import Loader
 from anyrec.ops import RandomSpan, Resample
 from anyrec.samplers import Buckets
+from tests.example_files import write_speech
 
 KINDS = {
     "wav": {"format": "WAV"},
@@ -88,6 +90,15 @@ def test_spans_in_the_last_page_or_frames(stored, kind):
     data = encoded(60_000, kind=kind)
     starts = [start_of(span, decoded(data)) for span in loaded(stored(*[data] * 20), RandomSpan(64), seed=1)]
     assert max(starts) > 55_000
+
+
+@pytest.mark.slow
+def test_spans_of_opus_in_its_mode_for_speech(stored):
+    data = encoded(160_000, kind="opus")
+    if soundfile.__version__ >= "0.13":
+        data = encoded(160_000, kind="opus", compression_level=0.98)
+    for span in loaded(stored(*[data] * 8), RandomSpan(500)):
+        start_of(span, decoded(data))
 
 
 def test_an_mp3_that_states_no_length_is_read_to_its_end(stored, capfd):
@@ -167,11 +178,13 @@ def test_a_streamed_wav_is_whole(stored, size):
 
 def test_wild_headers_and_other_formats_are_refused(stored):
     flac = encoded(1000, kind="flac")
+    rf64 = encoded(1000, kind="rf64")
     for data, cause in [
         (encoded(1000, rate=1), "at 1 Hz"),
         (flac[:21] + b"\xff" * 5 + flac[26:], "68,719,476,735 samples"),
         (flac[:22] + b"\xf0" * 4 + flac[26:], "RandomSpan"),
         (encoded(1000, format="AIFF"), "no WAV, FLAC, MP3 or Ogg"),
+        (rf64[:28] + bytes(8) + rf64[36:], "states no length"),
         (b"", "no WAV"),
         ("a.wav", "follows no path"),
     ]:
@@ -255,3 +268,16 @@ def test_spans_repeat_on_threads_workers_and_ranks_and_after_a_resume(speech):
     next(iter(stopped))
     resumed.load_state_dict(stopped.state_dict())
     assert np.array_equal(spans(resumed), expected[4:])
+
+
+def test_the_speech_recipe_gives_what_soundfile_and_soxr_give(tmp_path):
+    write_speech(tmp_path / "speech.tar")
+    with tarfile.open(tmp_path / "speech.tar") as tar:
+        expected = {f"utterance {n}": decoded(tar.extractfile(f"{n}.flac").read(), 16000)[0] for n in range(8)}
+    ds = anyrec.open(tmp_path / "speech.tar")
+    buckets = Buckets(ds, "flac", batch_size=64, total=5)
+    for batch in Loader(ds, 64, sampler=buckets, ops={"flac": Resample(16000, mono=True)}, pad={"flac": 0}):
+        for wave, length, text in zip(batch["flac"], batch["flac_length"], batch["text"]):
+            np.testing.assert_allclose(wave[:length], expected.pop(text), atol=1e-6)
+            assert not wave[length:].any()
+    assert not expected

@@ -18,6 +18,7 @@ from anyrec.storage.stretch import Stretch, stream_of
 
 # Only these reach libsndfile, which has readers for twenty more formats.
 MAGIC = rb"(?s)(?P<wav>R(IFF|F64).{4}WAVE)|(?P<flac>fLaC)|(?P<ogg>OggS)|(?P<mp3>\xff[\xe2\xe3\xf2\xf3\xfa\xfb])"
+OPUS_LEAD_IN = 3  # seconds, in which the decoder of speech comes to the state that it has without a seek
 FILTER_REACH = 160  # of soxr's filter to each side, in samples at the lower rate
 
 
@@ -59,12 +60,15 @@ class Span(Lazy):
     def __init__(self, value: Any) -> None:
         data = file_of(value)
         if data is None:
-            raise DataError("the value holds no sound file, and anyrec follows no path to one; embed the file's bytes")
+            raise DataError("the value holds no sound file, and anyrec follows no path; store the file's bytes")
         with wrap_parse_errors("the sound file"):
             self._open(stream_of(data))
         self.rate: int = self._file.samplerate
         if self.rate not in RATES or self._frames > MAX_SOUND_LENGTH:
-            raise DataError(f"the header states no length, or {self._frames:,} samples at {self.rate} Hz: past a limit")
+            raise DataError(
+                f"the header states {self._frames:,} samples at {self.rate} Hz, which is past the limits. "
+                "If the file was written into a pipe, encode it anew"
+            )
         self._start = 0
         self.length = self._stop = self._frames  # the stop is the sound's, after which the span has zeros
         self._resample: Resample | None = None
@@ -133,8 +137,9 @@ class Span(Lazy):
         elif self._mp3 and first:
             stream, at = self._mp3.stream_from(first)
             file = _opened(stream)
-        elif file.seekable() and min(first, self._frames - self._tail) > 0:
-            at = file.seek(min(first, self._frames - self._tail))
+        elif file.seekable() and first:
+            lead_in = OPUS_LEAD_IN * file.samplerate * (file.subtype == "OPUS")
+            at = file.seek(max(0, min(first - lead_in, self._frames - self._tail)))
         file.seekable = lambda: False  # or soundfile seeks after reading, which is slow and makes mpg123 complain
         samples: Array = file.read(stop - at, "float32", always_2d=True)
         if len(samples) < stop - at:

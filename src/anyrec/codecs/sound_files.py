@@ -11,6 +11,7 @@ from anyrec.errors import DataError
 CUT = "the sound file is cut short or damaged"
 STREAMED_SIZES = range(0x7FFFEF00, 0x80000001)  # what sox and arecord write into a pipe; FFmpeg writes UNKNOWN_SIZE
 UNKNOWN_SIZE = 0xFFFFFFFF
+MP3_IN_WAV = b"\x55\0"
 OGG_PAGE = 65_307  # bytes, at most
 VORBIS_BLOCK = 8192  # samples, at most
 MP3_FRAME = 1441  # bytes, at most
@@ -31,8 +32,8 @@ def whole_wav(stream: BinaryIO) -> BinaryIO:
         start = stream.tell()
         if name == b"ds64":
             long_size = struct.unpack("<8xQ", stream.read(16))[0]
-        if name == bytes(4):
-            raise DataError(CUT)
+        if name == bytes(4) or long_size == 0 or (name == b"fmt " and stream.read(2) == MP3_IN_WAV):
+            raise DataError("the WAV file states no length that could be checked; encode it anew, into a file")
     if size == 0 and stream.read(4) not in (b"LIST", b"id3 "):  # it was streamed, and libsndfile would find it empty
         stream.seek(0)
         data = stream.read()
