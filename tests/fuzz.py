@@ -87,6 +87,8 @@ def target(name, folder):
             return [
                 file.rstrip(b"\0") + bytes(1024 * (name == "tar")) for file in files(f"containers/*.{name}")
             ], opener(folder, "a")
+        case "small.npy" | "small.npz" | "small.jsonl" | "small.arrow":
+            return files(f"containers/{name}"), opener(folder, name)
         case "zip":
             members = {f"{at}.{suffix}": b"%d" % at for at in range(3) for suffix in ("cls", "json")}
             seeds = [write_zip(folder / "a", members, zip64=zip64).read_bytes() for zip64 in (False, True)]

@@ -35,6 +35,7 @@ _FIXTURE_FILES = [
     *FIXTURES.glob("mat/*/"),
     *FIXTURES.glob("written/*/data*.[lrhmtp][me5a]*"),
     *FIXTURES.glob("containers/*.[tp][af]*"),
+    *FIXTURES.glob("containers/small.*"),
 ]
 PATHS = sorted(path for path in _FIXTURE_FILES if path.suffix != ".anyrec")  # a dataset of every format and dialect
 

@@ -422,7 +422,7 @@ for _old, _new in {"reopening": "views", "with_columns": "views", "zipped": "joi
 
 
 def arrays(path: Location, *, storage_options: StorageOptions = None) -> Variables:
-    """Open a MATLAB or HDF5 file as a mapping of its variables, each of which is read when it is indexed.
+    """Open a MATLAB, HDF5 or numpy file as a mapping of its variables, each of which is read when it is indexed.
 
     MATLAB's variables come in MATLAB's orientation and class, whatever the file's version.
 
@@ -437,6 +437,8 @@ def arrays(path: Location, *, storage_options: StorageOptions = None) -> Variabl
     """
     container = container_of(one_file(path, storage_options))
     if not isinstance(container, Variables):
-        raise FormatError(f"{container.file.name} is {container.format}, not MATLAB or HDF5; anyrec.open() reads it")
+        raise FormatError(
+            f"{container.file.name} is {container.format}, not MATLAB, HDF5 or numpy; anyrec.open() reads it"
+        )
     len(container)  # so that a damaged file fails here
     return container

@@ -10,6 +10,7 @@ import pytest
 import anyrec
 from tests.containers import archived
 from tests.helpers import FIXTURES, FORMATS, PATHS, assert_same, cli, files_in
+from tests.servers import http_server
 
 
 @pytest.fixture(
@@ -140,3 +141,17 @@ def test_samples_belong_to_the_caller(path):
         assert_same(ds[0], first)
     del ds
     assert_same(first, pickle.loads(kept))
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".jsonl", ".arrow"])
+def test_shards_on_a_server_are_read_checked_and_converted(tmp_path, suffix):
+    source = FIXTURES / f"containers/small{suffix}"
+    samples = list(anyrec.open(source)) * 2
+    for number in range(2):
+        shutil.copy(source, tmp_path / f"part-{number}{suffix}")
+    with http_server(tmp_path) as server:
+        shards = f"{server.url}/part-{{0..1}}{suffix}"
+        assert_conforms(anyrec.open(shards), samples)
+        cli("verify", shards)
+        cli("convert", shards, tmp_path / "copy.rec")
+    assert_same(list(anyrec.open(tmp_path / "copy.rec")), samples)

@@ -110,7 +110,10 @@ class Finder:
             raise FormatError(f"{shelf.folder} holds no data file that anyrec reads, and no other files")
         others = [name for name in shelf.names if not is_image(name)]
         named = natural_order(list(filter(self._naming.is_data, others)))
-        data = files.data_among(shelf, named, self._naming, self._options)
+        data = self._as_saved(folder, shelf, files.data_among(shelf, named, self._naming, self._options))
+        if not named and len(others) == len(shelf.names):
+            named = natural_order(files.lone_json_lines(others))
+            data = named * (not self._options.pattern and not self._options.table)
         self._refuse_passing_over(folder, shelf, data, others)
         if data:
             return self._chosen(folder, shelf, data)
@@ -118,9 +121,21 @@ class Finder:
             mark_as_mixed(folder)
         return DataFiles([self._lister.tree(folder, walked)])
 
+    def _as_saved(self, folder: str, shelf: Shelf, data: list[str]) -> list[str]:
+        """Keep the files that `save_to_disk` has listed. `map` and `filter` leave their caches beside them."""
+        places = {name[: name.rfind("/") + 1] for name in data if name.endswith(".arrow")}
+        for place in places:
+            if f"{place}state.json" in shelf.names:
+                state = self._lister.file(folder, f"{place}state.json")
+                data = files.listed_in_state(state.read(), state.name, place, data)
+        return data
+
     def _chosen(self, folder: str, shelf: Shelf, data: list[str]) -> DataFiles:
         split = self._options.split
         configs = files.configs_in(self._card(folder, shelf), data)
+        if "dataset_dict.json" in shelf.names:
+            listing = self._lister.file(folder, "dataset_dict.json")
+            configs = {"default": files.saved_splits(listing.read(), listing.name, data)}
         splits: files.FilesBySplit = files.by_split(shelf.folder, data)
         if configs:
             splits = files.only_config(shelf, configs, split)

@@ -39,10 +39,13 @@ def formats() -> dict[str, Format[Any]]:
 
 def _built_in() -> list[Format[Any]]:
     """Return anyrec's own formats in the order in which they are asked. `import anyrec` loads none of them."""
+    from anyrec.formats.arrow.format import ArrowFormat
     from anyrec.formats.folder.format import FolderFormat, ListFormat
     from anyrec.formats.hdf5.format import Hdf5Format, Mat73Format
+    from anyrec.formats.jsonl import JsonLinesFormat
     from anyrec.formats.lmdb.format import LmdbFormat
     from anyrec.formats.mat5.format import Mat5Format
+    from anyrec.formats.npy import NumpyFormat
     from anyrec.formats.parquet.format import ParquetFormat
     from anyrec.formats.pickle import PickleFormat
     from anyrec.formats.recordio.format import RecordIOFormat
@@ -52,7 +55,8 @@ def _built_in() -> list[Format[Any]]:
 
     packed: list[Format[Any]] = [RecordIOFormat(), LmdbFormat(), Mat73Format(), Hdf5Format(), Mat5Format()]
     archives: list[Format[Any]] = [TarFormat(_of_archives), ZipFormat(_of_archives), ParquetFormat(), TfRecordFormat()]
-    return [FolderFormat(lambda: [_tree("images")]), *packed, PickleFormat(), *archives, ListFormat()]
+    small: list[Format[Any]] = [NumpyFormat(), ArrowFormat(), JsonLinesFormat()]
+    return [FolderFormat(lambda: [_tree("images")]), *packed, PickleFormat(), *archives, ListFormat(), *small]
 
 
 def _tree(name: str) -> Dialect:
@@ -109,6 +113,8 @@ def _has_signature(file: File) -> bool:
 
 
 def _recognised(file: File, start: bytes) -> Format[Any] | None:
+    if file.name.lower().endswith(".npz") and formats()["zip"].has_signature(start):  # only its name tells it apart
+        return formats()["numpy"]
     for file_format in formats().values():
         if file_format.has_signature(start):
             return file_format

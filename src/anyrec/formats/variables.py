@@ -199,7 +199,7 @@ class Variables(Container, Mapping[str, "Variable | Variables"]):
         file: The file that holds them.
 
     Attributes:
-        format: "hdf5", "mat-v7.3" or "mat-v5".
+        format: "hdf5", "mat-v7.3", "mat-v5" or "numpy".
         matlab: Whether it is a MATLAB file, whose variables have MATLAB's classes and orientation.
 
     Example:

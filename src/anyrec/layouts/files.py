@@ -1,6 +1,7 @@
 """Says which files of a folder or glob are the data, and whether they are the shards of one thing."""
 
 import glob
+import json
 import posixpath
 import re
 from collections import defaultdict
@@ -8,12 +9,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from anyrec.errors import FormatError
+from anyrec.errors import DataError, FormatError, wrap_parse_errors
 from anyrec.layouts.decide import AmbiguousError, Choice, Mixing, listed, several_splits
 from anyrec.layouts.doubts import against_one_split
 from anyrec.layouts.names import (
     ALL_SPLITS,
+    DOCUMENT_SUFFIXES,
+    HUB_TABLE,
     is_image,
+    is_json_lines,
+    is_note,
     is_only_a_split,
     sounds_like_a_counter,
     sounds_like_a_variant,
@@ -197,6 +202,34 @@ def data_among(shelf: Shelf, data: list[str], naming: Naming, options: Options) 
     if _are_folders(shelf, data, naming):
         return []
     return data
+
+
+def lone_json_lines(names: Sequence[str]) -> list[str]:
+    """Return the JSON Lines of a folder that has no other samples: beside them lie only documents, one of a kind."""
+    lines = list(filter(is_json_lines, names))
+    if not lines or any(posixpath.basename(name) == f"{HUB_TABLE}.jsonl" for name in lines):
+        return []
+    suffixes = [posixpath.splitext(name)[1].lower() for name in set(names).difference(lines) if not is_note(name)]
+    return lines * (len(set(suffixes).intersection(DOCUMENT_SUFFIXES)) == len(suffixes))
+
+
+def listed_in_state(state: bytes, where: str, place: str, data: Sequence[str]) -> list[str]:
+    """Leave out the files of one folder that its `state.json` does not list."""
+    with wrap_parse_errors(where):
+        stated = json.loads(state)
+        own = {place + entry["filename"] for entry in stated["_data_files"]}
+    if stated.get("_indices_data_files"):
+        raise FormatError(f"{where} chooses rows by a file of indices; load it with `datasets`, and save it again")
+    if not own.issubset(data):
+        raise DataError(f"{where} lists {min(own.difference(data))}, which is missing; fetch or save it again")
+    return [name for name in data if name in own or name[: name.rfind("/") + 1] != place]
+
+
+def saved_splits(listing: bytes, where: str, data: Sequence[str]) -> FilesBySplit:
+    """Return the files of each split that a `dataset_dict.json` lists."""
+    with wrap_parse_errors(where):
+        splits = json.loads(listing)["splits"]
+        return {split: [name for name in data if name.startswith(f"{split}/")] for split in splits}
 
 
 def as_tree(shelf: Shelf, data: Sequence[str]) -> list[Choice]:

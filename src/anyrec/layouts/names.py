@@ -184,6 +184,11 @@ def recording_role(name: str) -> Role | None:
     return None
 
 
+def is_json_lines(name: str) -> bool:
+    """Tell whether a file is named like JSON Lines, which may be compressed."""
+    return bool(re.search(r"\.(?:jsonl|ndjson)(?:\.(?:gz|bz2|xz))?$", name, re.IGNORECASE))
+
+
 def is_field_name(name: str) -> bool:
     """Tell whether a name is in the table of fields. It may name its split too, as `train_masks` and `imagesTr` do."""
     return bool(_FIELD_NAME.fullmatch(_without_split(name)))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from anyrec.storage.file import File
 from anyrec.threads import Pool
 
 NPY_HEADER_SIZE = slice(8, 10)  # in version 1, after the magic string and the version
+MAX_HEADER_BYTES = 1 << 16  # more than numpy reads
 GAP_BYTES = 4 << 10  # reading this much more costs less than another call
 BOX_GAP_BYTES = 12 << 10  # the same where only a part of it is copied again
 MAX_SPAN_BYTES = 16 << 20
@@ -115,9 +116,20 @@ def _fill(file: File, starts: Array, size: int, out: Array) -> None:
 def parse_header(header: bytes) -> tuple[Shape, bool, np.dtype[Any]]:
     """Return the shape, whether the order is Fortran's, and the type."""
     stream = io.BytesIO(header)
-    if np.lib.format.read_magic(stream) == (1, 0):
+    version = np.lib.format.read_magic(stream)
+    if version == (1, 0):
         return np.lib.format.read_array_header_1_0(stream)
+    if version == (3, 0):  # it is version 2 in UTF-8, for which numpy has no public reader
+        text = stream.read()[4:].decode().encode("ascii", "backslashreplace")
+        stream = io.BytesIO(len(text).to_bytes(4, "little") + text)
     return np.lib.format.read_array_header_2_0(stream)
+
+
+def read_header(stream: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any]]:
+    """Do as `parse_header` does at the start of a stream, and leave that at the array's first byte."""
+    start = stream.read(NPY_HEADER_SIZE.start)
+    size = stream.read(2 if start.endswith(b"\1\0") else 4)
+    return parse_header(start + size + stream.read(min(int.from_bytes(size, "little"), MAX_HEADER_BYTES)))
 
 
 def npy_view(data: bytes | memoryview) -> Array:

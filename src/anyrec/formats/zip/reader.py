@@ -91,8 +91,8 @@ class Zip(Members):
 
     def __init__(self, file: File, lost: list[str] | None = None) -> None:
         super().__init__(file, lost)
-        if file.name.lower().endswith((".npz", ".pt", ".pth", ".ckpt")):
-            raise FormatError(f"{file.name} is numpy's or torch's own file, and no archive of samples")
+        if file.name.lower().endswith((".pt", ".pth", ".ckpt")):
+            raise FormatError(f"{file.name} is torch's own file, and no archive of samples")
         table = self.listed(self._list)
         self.keys = ByteKeys(table["blob"], table["bounds"])
         self.links = table["links"].tolist()

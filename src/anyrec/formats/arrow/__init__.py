@@ -1,0 +1,1 @@
+"""Arrow's IPC files, as Hugging Face `datasets` saves them."""
