@@ -18,6 +18,7 @@ from anyrec.sources.base import Source, in_steps, read_batch, window_size, windo
 from anyrec.sources.episodes import Episodes, Steps
 from anyrec.sources.joins import ConcatSource, Side, Zipped
 from anyrec.sources.mapped import Mapped, Numbered
+from anyrec.sources.patches import Patches
 from anyrec.sources.positions import Indices, KeyList, as_position, as_positions
 from anyrec.sources.views import Selected, Tupled, WithColumns, with_roles
 from anyrec.sources.windowed import Windowed, checked_offsets
@@ -353,6 +354,32 @@ class Dataset(_Base):
             0.3
         """
         return Dataset(WithColumns(self.source, columns))
+
+    def patches(
+        self,
+        size: int | Sequence[int],
+        stride: int | Sequence[int] | None = None,
+        *,
+        axes: Mapping[str, Sequence[int | None]] | None = None,
+    ) -> "Dataset":
+        """Return a view in which each block of a sample's arrays is a sample, with its place in the field "corner".
+
+        The last patch along a side is moved back to end at the edge. The sides lie on an array's first axes, which at
+        most four channels may follow, or where its role puts them. Numbers, text, vectors and fields with the role
+        "fixed" come whole, and any other shape needs `axes`.
+
+        Args:
+            size: The patch's sides. One number is a square.
+            stride: The step from one patch to the next, for all sides or for each. By default, the size.
+            axes: For a field, its axis for each side, or None for a side that it lacks.
+
+        Example:
+            >>> tiles = ds.patches(16, 8)
+            >>> len(tiles), tiles[5]["image"].shape, tiles[5]["corner"].tolist()
+            (72, (16, 16, 3), [8, 16])
+        """
+        self._known(list(axes or {}))
+        return Dataset(Patches(self.source, size, stride, axes or {}))
 
     def with_roles(self, **roles: Role) -> "Dataset":
         """Return a view in which these fields have these roles.

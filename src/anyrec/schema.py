@@ -100,6 +100,11 @@ class Region(Lazy):
     dtype: np.dtype[Any]
     box: tuple[range, ...]
 
+    @classmethod
+    def of(cls, reader: Callable[[tuple[slice, ...]], Array], dtype: np.dtype[Any], shape: Shape) -> "Region":
+        """Return all of an array."""
+        return cls(reader, dtype, tuple(map(range, shape)))
+
     @property
     def shape(self) -> Shape:
         """The box's sides."""

@@ -31,6 +31,7 @@ MAX_SPARE = 6  # blocks of each size
 KEPT_BY_MALLOC = 31 << 20
 RANKS_ON_NODE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE")
 POLL_SECONDS = 0.05
+REGION_BYTES = 256 << 10  # a smaller array is read whole sooner than a part of it is planned
 
 _this_thread = threading.local()
 exiting = threading.Event()  # is set when the program ends
@@ -201,6 +202,8 @@ class Pool:
 
     wants_files = False
     lazy: frozenset[str] = frozenset()  # the fields that a source may give as `Lazy` values
+    in_any_parts = False  # whether all parts of a value are wanted in turn, so that even a small one is best lazy
+    kept: Any = None  # the `Kept` that holds what the reads of an epoch share
 
     def __init__(self, threads: int | None = None, spare: BufferPool | None = None) -> None:
         """Memory that is left in `spare` serves the next pool that is given it."""
@@ -254,6 +257,18 @@ class Pool:
         if lazy == self.lazy:
             return self
         return self._with(lazy=lazy)
+
+    def in_parts(self, fields: Iterable[str], kept: object) -> "Pool":
+        """Return this pool for a read whose values will be cut into many parts, which share what is in `kept`."""
+        return self._with(lazy=frozenset(fields), in_any_parts=True, kept=kept)
+
+    def keeping(self, kept: object) -> "Pool":
+        """Return this pool for reads that leave their inflated chunks in `kept`."""
+        return self._with(kept=kept)
+
+    def wants_region(self, field: str, size: int) -> bool:
+        """Tell whether a field's arrays of `size` bytes are better given as regions than read as a batch."""
+        return field in self.lazy and (size >= REGION_BYTES or self.in_any_parts)
 
     def map(self, job: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Run the job on all items, and return the results in order."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from anyrec.schema import (
     Columns,
     Field,
     Options,
+    Region,
     Shape,
     Tile,
     array_bytes,
@@ -30,9 +32,11 @@ from anyrec.sources.base import SMALL_SAMPLE_BYTES, Fields, Source
 from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.sources.views import Extended
 from anyrec.storage.file import File
+from anyrec.storage.kept import Kept
 from anyrec.threads import SERIAL, Pool
 
 SMALL_CHUNK_ROW = 256 << 10  # up to this, reading a sample's neighbours with it costs little
+CHUNKS_IN_CROP = 4  # a small one mostly straddles a corner
 PROBED_SAMPLES = 4  # tell what a cell holds
 MIN_IMAGE_BYTES = 32
 MAX_PROBED_BYTES = 64 << 20
@@ -76,6 +80,32 @@ class Sliced:
     def sample_dtype(self) -> np.dtype[Any]:
         """Return the type that the samples are given in."""
         return np.dtype(self.dtype or self.variable.dtype)
+
+    @cached_property
+    def _has_small_chunks(self) -> bool:
+        """Tell whether a part of a sample costs less than its share of a batch that has its chunks' other samples."""
+        sides = map(self.variable.samples_per_chunk, range(self.variable.ndim))
+        is_alone = self.variable.samples_per_chunk(self.axis) == 1
+        return is_alone or math.prod(sides) * CHUNKS_IN_CROP <= math.prod(self.sample_shape)
+
+    def is_lazy(self, name: str, pool: Pool) -> bool:
+        """Tell whether this read is best given regions."""
+        if not pool.wants_region(name, math.prod(self.sample_shape) * self.sample_dtype.itemsize):
+            return False
+        is_plain = has_regions(self.variable) and self.has_axis and self.shape is None and bool(self.sample_shape)
+        return is_plain and (pool.in_any_parts or self._has_small_chunks)
+
+    def region(self, row: int, pool: Pool) -> Region:
+        """Return a sample that is not read yet."""
+        return Region.of(partial(self._box, row, pool.kept), self.sample_dtype, self.sample_shape)
+
+    def _box(self, row: int, kept: Kept | None, box: tuple[slice, ...]) -> Array:
+        if self.reverse:
+            box = box[::-1]
+        found = self.variable._box((*box[: self.axis], slice(row, row + 1), *box[self.axis :]), kept).squeeze(self.axis)
+        if self.reverse:
+            found = found.T
+        return found.astype(self.sample_dtype, copy=False)
 
     def take(self, rows: Array, pool: Pool) -> Column:
         """Read the samples at `rows`: numbers as one array, and text and cells as a list."""
@@ -139,9 +169,13 @@ class ArraySource(Source):
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         if fields is None:
             fields = list(self.fields)
-        columns = {}
+        columns: Columns = {}
         for name in fields:
-            column = self.fields[name].take(positions, pool)
+            sliced = self.fields[name]
+            if name in pool.lazy and name not in self.embedded and sliced.is_lazy(name, pool):
+                columns[name] = [sliced.region(row, pool) for row in positions.tolist()]
+                continue
+            column = sliced.take(positions, pool)
             if name in self.embedded:
                 column = _decoded(self.embedded[name], self, positions, column)
             columns[name] = column
@@ -186,7 +220,10 @@ class FileSource(Source):
             fields = list(self.schema)
         columns: Columns = {}
         for name in fields:
-            stored = [_whole(self._variables[name]) for _ in positions]
+            if self._values[name].is_lazy(name, pool):
+                stored = [region_of(self._variables[name], pool)] * len(positions)
+            else:
+                stored = [_whole(self._variables[name]) for _ in positions]
             columns[name] = self._values[name].column(self, positions, stored)
         return columns
 
@@ -197,6 +234,16 @@ class FileSource(Source):
     def cost(self) -> ReadCost:
         size = sum(math.prod(variable.shape) * variable.dtype.itemsize for variable in self._variables.values())
         return ReadCost(max(size, self._file.size))
+
+
+def has_regions(variable: Variable) -> bool:
+    """Tell whether a variable is an array of plain numbers."""
+    return variable.kind == "numeric" and variable.dtype.kind in "biufc" and variable.ndim > 0
+
+
+def region_of(variable: Variable, pool: Pool) -> Region:
+    """Return all of such a variable, unread."""
+    return Region.of(partial(variable._box, kept=pool.kept), variable.dtype, variable.shape)
 
 
 def _whole(variable: Variable) -> Any:
@@ -210,7 +257,7 @@ class WholeValues:
 
     def __init__(self, variables: Sequence[Variable], allow: Sequence[str]) -> None:
         self._embedded = None
-        first = variables[0]
+        first = self._first = variables[0]
         dtypes = {variable.dtype for variable in variables}
         is_numbers = first.kind in ("numeric", "sparse") and first.dtype.kind in "biufc"
         self.field = Field("object")
@@ -230,6 +277,12 @@ class WholeValues:
             self.field = _decoded_field(self._embedded, values)
         elif is_text:
             self.field = field_of(values)
+
+    def is_lazy(self, name: str, pool: Pool) -> bool:
+        """Tell whether this read is best given regions."""
+        if name not in pool.lazy or self._embedded or not has_regions(self._first):
+            return False
+        return pool.wants_region(name, math.prod(self._first.shape) * self._first.dtype.itemsize)
 
     def column(self, source: Source, positions: Array, stored: list[Any]) -> list[Any]:
         """Return the values of a source's samples, given what their variables hold."""

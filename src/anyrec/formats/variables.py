@@ -13,6 +13,7 @@ from anyrec.errors import DataError, FormatError, MissingKeyError, OutOfRangeErr
 from anyrec.formats.dialect import Container
 from anyrec.schema import Array, Shape, Tile
 from anyrec.storage.file import File
+from anyrec.storage.kept import Kept
 from anyrec.threads import Pool
 
 VariableKind: TypeAlias = Literal["numeric", "char", "sparse", "cell", "struct", "object"]
@@ -81,6 +82,10 @@ class Variable(ABC):
     @abstractmethod
     def _block(self, picks: Picks) -> Any:
         """Read numbers, a char array's codes, an object array of a cell's or struct's values, or a sparse matrix."""
+
+    def _box(self, box: tuple[slice, ...], kept: Kept | None) -> Array:
+        """Read numbers as `_block` does, and leave in `kept` the chunks of which only a part was wanted."""
+        return np.asarray(self._block(box))
 
     def members(self) -> Mapping[str, "Variable"]:
         """Return a table's columns or a struct's fields by name. Those of a struct array are cells of its shape."""

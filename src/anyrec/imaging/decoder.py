@@ -155,6 +155,8 @@ class ColumnDecoder:
         """Note which part an op keeps. No pixel or sample is read for it yet."""
         if not isinstance(op, Op):
             return with_sound_op(self.name, value, op, seeded.random[at][0], partial(seeded.length, at))
+        if type(value) is Region and self._has_no_pixels(value, seeded):
+            value = value.read()
         if self._role == "instances" and value is not None:
             if type(value) is not Instances:
                 value = Instances(self.name, _finished(value, self.location, at))
@@ -174,6 +176,11 @@ class ColumnDecoder:
         if seeded.follow:
             return seeded.follow(at, value)
         return value
+
+    def _has_no_pixels(self, value: Region, seeded: SeededOp) -> bool:
+        if isinstance(seeded.op, Frames) and self._has_only_rows(value.blank(), seeded):
+            return True
+        return bool(seeded.follow) and self._role != "instances"
 
     def _has_only_rows(self, value: Any, seeded: SeededOp) -> bool:
         """Tell whether a field goes with a clip's frames without having pixels, as a label for each does."""

@@ -81,6 +81,10 @@ class OpGroups:
             self._entries.append((fields, _checked(op, fields)))
         return range(start, len(self._entries))
 
+    def first_op(self, name: str) -> AnyOp | None:
+        """Return the op that gets a field's values as they are fetched."""
+        return next(iter(self._ops_of(name)), None)
+
     def _layouts(self) -> dict[str, Role]:
         """Return the fields that are clips or volumes by their role or by an op, and those grouped with one."""
         layouts: dict[str, Role] = {}

@@ -1,6 +1,7 @@
 """Defines `Loader`, which builds batches on threads or in processes, ahead of the training loop."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
@@ -12,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from anyrec.dataset import Dataset
-from anyrec.errors import UsageError
+from anyrec.errors import DataError, UsageError
 from anyrec.imaging.user_functions import global_generators, restoring
 from anyrec.loading.batches import BatchBuilder, BuiltBatch, Finishing, Tally, TupleBatch
 from anyrec.loading.groups import OpGroups, Ops
@@ -26,9 +27,11 @@ from anyrec.loading.windows import (
     Lanes,
     fetch_in_windows,
 )
-from anyrec.ops import Normalize
+from anyrec.ops import CenterCrop, Normalize, RandomCrop
+from anyrec.schema import Region
 from anyrec.sources.base import LIGHT_SAMPLE, blocks_of, window_size
 from anyrec.sources.sameness import have_same_samples
+from anyrec.storage.kept import Kept
 from anyrec.threads import SERIAL, BufferPool, Pool, in_turn, usable_cores
 
 BATCHES_AHEAD = 3
@@ -72,7 +75,8 @@ class Loader:
         on_error: "raise", or "skip" to replace a damaged sample with another, marked in the field "padding".
         max_bad_share: The share of damaged samples at which skipping stops, once there are more than 100.
         with_index: Add the field "index", each sample's position in the dataset.
-        window_bytes: The memory for fetching many batches at once, from a server or from shared chunks.
+        window_bytes: The memory for fetching many batches at once, from a server or from shared chunks, and for
+            the inflated chunks that crops and patches share.
 
     Example:
         >>> loader = anyrec.Loader(ds, 4, shuffle=True, ops={"image": anyrec.ops.RandomResizedCrop(224)})
@@ -171,7 +175,34 @@ class Loader:
             self._ahead -= 1
         # Workers read for themselves, unless each would then read every chunk.
         is_in_blocks = isinstance(self._schedule.sampler, Blocks)
-        self._reads_windows = self._stored.cost.prefers_bulk_reads or (is_in_blocks and not workers)
+        stored = self._stored.cost
+        is_bulk = stored.remote or any(map(self._is_read_whole, stored.samples_per_chunk))
+        keeps_chunks = stored.overlaps or (bool(stored.samples_per_chunk) and not is_bulk)
+        self._reads_windows = is_bulk or (is_in_blocks and not workers and not keeps_chunks)
+        self._kept_bytes = 0
+        if keeps_chunks:
+            self._window_bytes //= 1 + is_bulk  # windows and chunks share it
+            self._kept_bytes = self._window_bytes
+
+    def _keeping(self, shares: int = 1) -> Kept | None:
+        """Return the memory for one epoch's inflated chunks, where neighbours share them."""
+        if not self._kept_bytes:
+            return None
+        return Kept(self._kept_bytes // shares)
+
+    def _is_read_whole(self, name: str) -> bool:
+        """A crop inflates its part of all samples in its chunks, which must be less than one whole sample."""
+        crop = self._groups.first_op(name)
+        if not isinstance(crop, CenterCrop | RandomCrop) or self._source.info.is_mapped or not len(self._source):
+            return True
+        try:
+            (value,) = self._source.fetch(np.array([0]), [name], SERIAL.lazily([name]))[name]
+        except DataError:
+            return True
+        if type(value) is not Region:
+            return True
+        whole = math.prod(sorted(value.shape)[-len(crop.size) :])
+        return math.prod(crop.size) * self._stored.cost.samples_per_chunk[name] > whole
 
     def _take_over_normalising(self) -> None:
         """Let a subclass do what numpy cannot, or what a device does better."""
@@ -267,15 +298,16 @@ class Loader:
 
     def _from_threads(self, builder: BatchBuilder, plans: Iterator[BatchPlan]) -> Generator[Results, None, None]:
         turn = threading.Lock()
+        kept = self._keeping()
         # Each batch has a thread that fetches it and shares its decoding out among the others.
         with Pool(self.threads, self._spare) as pool, Pool(BATCHES_AHEAD) as builders, Pool(WINDOWS_AHEAD) as reader:
 
             def build(steps: list[Fetched]) -> Results:
                 if builder.seeds_globals:
                     with restoring(global_generators()):  # for the training that shares this process
-                        return self._prepared(_build(builder, steps, SERIAL))
+                        return self._prepared(_build(builder, kept, steps, SERIAL))
                 with in_turn(turn) if self._is_light else nullcontext():
-                    results = _build(builder, steps, pool)
+                    results = _build(builder, kept, steps, pool)
                 return self._prepared(results)
 
             tasks = self._in_tasks(self._steps(builder, plans, pool, reader))
@@ -287,7 +319,7 @@ class Loader:
     def _from_workers(self, builder: BatchBuilder, plans: Iterator[BatchPlan]) -> Generator[Results, None, None]:
         from anyrec.loading.workers import Workers
 
-        workers = Workers(self.workers, partial(_build, builder))
+        workers = Workers(self.workers, partial(_build, builder, self._keeping(self.workers)))
         try:
             if not workers.start():
                 log.warning("no workers can be forked safely now, so this epoch is loaded without them")
@@ -309,6 +341,7 @@ class Loader:
     def _steps(self, builder: BatchBuilder, plans: Iterator[BatchPlan], pool: Pool, reader: Pool) -> Iterator[Fetched]:
         if not self._reads_windows or (self._stored.info.is_mapped and builder.seeds_maps()):
             return ((plan, None) for plan in plans)
+        pool = pool.keeping(self._keeping())
         return fetch_in_windows(self._stored, self._schedule, plans, self._window_bytes, pool, reader)
 
     def _prepared(self, results: Results) -> Results:
@@ -349,9 +382,11 @@ def _layout(window: int, batch_size: int, rank: int | None, world_size: WorldSiz
     return Lanes(window, resolve(rank, world_size).world_size, int(batch_size))
 
 
-def _build(builder: BatchBuilder, steps: list[Fetched], pool: Pool) -> Results:
+def _build(builder: BatchBuilder, kept: Kept | None, steps: list[Fetched], pool: Pool) -> Results:
     """Build some batches. An error takes its batch's place, so that those before it still arrive."""
     results: Results = []
+    if kept:
+        pool = pool.keeping(kept)
     try:
         for plan, columns in steps:
             results.append(builder.build(plan, pool, columns))

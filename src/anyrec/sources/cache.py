@@ -19,7 +19,19 @@ from anyrec.imaging.decoder import decoded_apart
 from anyrec.keys import offsets_of
 from anyrec.lazy import cached_property
 from anyrec.progress import progress
-from anyrec.schema import Absent, Array, Column, Columns, Field, Picture, Shape, Tile, array_bytes, evenly_spaced
+from anyrec.schema import (
+    Absent,
+    Array,
+    Column,
+    Columns,
+    Field,
+    Picture,
+    Region,
+    Shape,
+    Tile,
+    array_bytes,
+    evenly_spaced,
+)
 from anyrec.sources.base import (
     MAX_IN_SLICE,
     SMALL_SAMPLE_BYTES,
@@ -272,7 +284,7 @@ class Cached(View):
         hits = [name for name in names if self._holds(name, positions, pool)]
         if not hits:
             return self.inner.fetch(positions, fields, pool)
-        columns = {name: self._fields[name].take(positions, pool) for name in hits}
+        columns = {name: self._fields[name].take(name, positions, pool) for name in hits}
         if len(hits) < len(names):
             columns |= self.inner.fetch(positions, [name for name in names if name not in hits], pool)
         if fields is None:
@@ -333,12 +345,14 @@ class _Field:
     def has(self, positions: Array) -> bool:
         return self._rows is not None or UNCACHED not in self._places["layout"][positions]
 
-    def take(self, positions: Array, pool: Pool) -> Column:
+    def take(self, name: str, positions: Array, pool: Pool) -> Column:
         rows = self._rows
         if rows is None:
-            return self._take_by_place(positions)
+            return self._take_by_place(name, positions, pool)
         if rows.ndim == 1:
             return np.asarray(rows[positions])
+        if pool.wants_region(name, rows.strides[0]):
+            return [_region(rows[position]) for position in positions.tolist()]
         if len(positions) == 1:
             return rows[positions]
         size = rows.strides[0]
@@ -351,11 +365,13 @@ class _Field:
         pool.map(copy, pool.slices(len(positions), window_size(size, COPY_BYTES, most=None)))
         return out
 
-    def _take_by_place(self, positions: Array) -> Column:
+    def _take_by_place(self, name: str, positions: Array, pool: Pool) -> Column:
         places = self._places[positions]
         offsets = places["offset"].tolist()
         sizes = places["size"].tolist()
         layouts = places["layout"].tolist()
+        if name in pool.lazy and pool.wants_region(name, max(sizes)) and all(map(self._has_axes, layouts)):
+            return list(map(self._unread, offsets, sizes, layouts))
         self._readahead(offsets, sizes)
         if self._holds_images and PACKED not in layouts:
             return list(map(self._picture, offsets, sizes, layouts))
@@ -364,6 +380,13 @@ class _Field:
             dtype, _ = self._layouts[layouts[0]]
             return np.array(values, dtype)
         return values
+
+    def _has_axes(self, layout: int) -> bool:
+        return layout != PACKED and bool(self._layouts[layout][1]) and not self._holds_images
+
+    def _unread(self, offset: int, size: int, layout: int) -> Region:
+        dtype, shape = self._layouts[layout]
+        return _region(self._bytes[offset : offset + size].view(dtype).reshape(shape))
 
     def _picture(self, offset: int, size: int, layout: int) -> Picture:
         """Give an image without a copy, so that only what an op keeps of it is touched."""
@@ -378,3 +401,7 @@ class _Field:
         if shape:
             return data.copy().view(dtype).reshape(shape)
         return data.view(dtype).item()
+
+
+def _region(mapped: Array) -> Region:
+    return Region.of(mapped.__getitem__, mapped.dtype, mapped.shape)

@@ -156,6 +156,7 @@ class ReadCost:
     remote: bool = False
     holds_gil: bool = False  # whether reading is mostly Python's work, which threads cannot share
     encoded_bytes: int | None = None  # of a sample, where decoding makes more of them
+    overlaps: bool = False  # whether samples are parts of the same arrays, whose chunks are worth keeping
 
     @classmethod
     def of_all(cls, costs: Sequence[Self], total: Callable[[Iterable[int]], int], chunks: Mapping[str, int]) -> Self:
@@ -166,6 +167,7 @@ class ReadCost:
             any(cost.remote for cost in costs),
             all(cost.holds_gil for cost in costs),
             total(cost.order_bytes for cost in costs),
+            any(cost.overlaps for cost in costs),
         )
 
     @property

@@ -353,14 +353,15 @@ class Zipped(View):
         for source, names in self._pairs:
             wanted = [old for old, new in names.items() if new in fields]
             if wanted:
-                columns |= {names[old]: column for old, column in source.fetch(positions, wanted, pool).items()}
+                found = source.fetch(positions, wanted, _in_own_names(pool, names))
+                columns |= {names[old]: column for old, column in found.items()}
         return {name: columns[name] for name in fields}
 
     def _fetch_all(self, positions: Array, pool: Pool) -> Columns:
         """Also fetch the fields that only some records have, and that the schema therefore lacks."""
         columns: Columns = {}
         for number, (source, names) in enumerate(self._pairs):
-            for old, column in source.fetch(positions, None, pool).items():
+            for old, column in source.fetch(positions, None, _in_own_names(pool, names)).items():
                 new = names.get(old) or self._new_name(number, old)
                 if new in columns or (old not in names and new in self.schema):
                     raise DataError(
@@ -389,3 +390,7 @@ class Zipped(View):
             for old, count in source.cost.samples_per_chunk.items()
         }
         return ReadCost.of_all([source.cost for source in self._sources], sum, samples_per_chunk)
+
+
+def _in_own_names(pool: Pool, names: dict[str, str]) -> Pool:
+    return pool.lazily(old for old, new in names.items() if new in pool.lazy)

@@ -92,7 +92,7 @@ class VerifiedSource(Source):
         inline_names = [name for name in fields if self._fields[name].held]
         stored: Columns = {}
         if self._inline and inline_names:
-            stored = self._inline.fetch(positions, inline_names, pool)
+            stored = self._inline.fetch(positions, inline_names, pool.lazily(()))  # a checksum is of the whole
         columns = {}
         for name in fields:
             if name not in inline_names:

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 import h5py
@@ -17,7 +16,8 @@ from anyrec.formats.hdf5.nodes import MAX_DEPTH, ValueReader, child, facts_of, f
 from anyrec.formats.variables import Picks, Variable, batch_axes
 from anyrec.schema import Array, Shape, Tile
 from anyrec.storage.cache import CacheEntry
-from anyrec.storage.rows import read_rows
+from anyrec.storage.kept import Kept
+from anyrec.storage.rows import read_box, read_rows
 from anyrec.threads import SERIAL, Pool
 
 # What MATLAB, NetCDF, PyTables, HDF5's own conventions and anyrec keep for themselves.
@@ -87,16 +87,31 @@ class Hdf5Variable(Variable):
             return user_attributes(opened.node(self._place.path).id)
 
     def _block(self, picks: Picks) -> Any:
+        slices = tuple(pick for pick in picks if isinstance(pick, slice))
+        if self._is_read_in_boxes and len(slices) == len(picks):
+            return self._box(slices, None)
         if self._lacking:
             return self.values(self.stored(picks), self._facts)
         with self._place.handle.opened() as opened:
             return ValueReader(opened.root, self._matlab).block(opened.node(self._place.path), self._facts, picks)
 
-    def __getitem__(self, index: Any) -> Any:
-        if type(index) is int and self._direct and self.kind == "numeric" and not self._chunk and not self._matlab:
-            with suppress(IndexError):  # which the general way words
-                return self.take(np.array([range(len(self))[index]]), 0, self.dtype, SERIAL)[0]
-        return super().__getitem__(index)
+    @property
+    def _is_read_in_boxes(self) -> bool:
+        return self._direct and self.kind == "numeric" and (not self._chunk or self._layout(0) is not None)
+
+    def _box(self, box: tuple[slice, ...], kept: Kept | None) -> Array:
+        if not self._is_read_in_boxes:
+            return super()._box(box, kept)
+        if self._matlab:
+            box = box[::-1]
+        chunks = self._chunk and self._layout(0)
+        if chunks:
+            found = chunks.box(box, kept)
+        else:
+            found = read_box(self.file, self._start, self._stored_shape, self._stored_dtype, box)
+        if self._matlab:
+            found = found.T
+        return found.astype(self.dtype, copy=False)
 
     def stored(self, picks: Picks) -> Array:
         """Read a part of the elements as they are stored."""
@@ -183,7 +198,7 @@ class Hdf5Variable(Variable):
         if not self._direct:
             return None
         if axis not in self._chunks:
-            self._chunks[axis] = self._find_layout(axis)
+            self._chunks.setdefault(axis, self._find_layout(axis))  # threads that race get the same
         return self._chunks[axis]
 
     def _find_layout(self, axis: int) -> Chunks | None:

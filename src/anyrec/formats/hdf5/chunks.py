@@ -6,6 +6,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import deflate
@@ -15,7 +16,8 @@ from anyrec.errors import DataError
 from anyrec.lazy import cached_property
 from anyrec.schema import Array, Shape, Tile
 from anyrec.storage.file import File
-from anyrec.storage.rows import read_rows
+from anyrec.storage.kept import Kept
+from anyrec.storage.rows import read_box, read_rows
 from anyrec.threads import Pool
 
 Buffer: TypeAlias = Any  # bytes, or anything else that has them
@@ -36,6 +38,8 @@ SMALL_SLAB_BYTES = 1024
 SHARED_BYTES = 256 << 10  # less is not worth handing to other threads
 SHARED_CHUNK_BYTES = 8 << 10  # a smaller one inflates sooner than the GIL changes hands
 FEW_ROWS = 8
+
+_RECENT = Kept(16 << 20)  # for those who slice an array row by row
 
 
 class ChunkFilter(NamedTuple):
@@ -260,6 +264,36 @@ class Chunks:
     def _is_all_written(self) -> bool:
         return bool((self.sizes == self._chunk_bytes).all())
 
+    def box(self, box: Sequence[slice], kept: Kept | None) -> Array:
+        """Return `array[box]`, for a rising slice of each axis. The chunks that it needs only in part are kept."""
+        sides = [range(side)[part] for side, part in zip(self.shape, box, strict=True)]
+        out = np.empty(list(map(len, sides)), self.dtype)
+        kept = kept or _RECENT
+        pieces = [tuple(zip(*along, strict=True)) for along in itertools.product(*map(_pieces, sides, self.chunk))]
+        # A server is asked for all at once. With nothing to read, this still tells if the file has changed.
+        missing = [place for place, _, _ in pieces if self.file.remote and (self._token, place) not in kept]
+        stored = self.file.read_many(list(map(self.offsets.item, missing)), list(map(self.sizes.item, missing)))
+        fetched = dict(zip(missing, stored, strict=True))
+        for place, target, within in pieces:
+            part = out[target]
+            if not self.filters and self.sizes.item(place) == self._chunk_bytes > SHARED_BYTES and not fetched:
+                part[...] = read_box(self.file, self.offsets.item(place), self.chunk, self.dtype, within)
+            elif part.nbytes == self._chunk_bytes and (self._token, place) not in kept:
+                part[...] = self._chunk_at(place, fetched)
+            else:
+                part[...] = kept.get((self._token, place), partial(self._chunk_at, place, fetched))[within]
+        return out
+
+    @cached_property
+    def _token(self) -> object:
+        """Stands for this array among the kept chunks, and keeps no file open."""
+        return object()
+
+    def _chunk_at(self, place: Shape, fetched: dict[Shape, bytes]) -> Array:
+        offset = self.offsets.item(place)
+        data = fetched.get(place) or self.file.read(offset, self.sizes.item(place))
+        return self._unpack(data, offset, self.skipped.item(place))
+
     def tiles(self, axes: Shape, dtype: np.dtype[Any], pool: Pool) -> Iterator[Tile]:
         """Read the whole array in blocks of whole chunks, and yield each with its corner."""
         shape = [self.shape[axis] for axis in axes]
@@ -338,6 +372,16 @@ class Chunks:
                 f"{self.file.name}: the chunk of {self.name} at offset {offset} is damaged ({error}). "
                 "`anyrec repair` saves the other samples"
             ) from error
+
+
+def _pieces(side: range, thickness: int) -> Iterator[tuple[int, slice, slice]]:
+    """Follow one side of a box. Yield each chunk's number, with the places in the box and in the chunk."""
+    at = 0
+    while at < len(side):
+        number, first = divmod(side[at], thickness)
+        count = min(len(side) - at, len(range(first, thickness, side.step)))
+        yield number, slice(at, at + count), slice(first, first + count * side.step, side.step)
+        at += count
 
 
 def _by_layer(rows: Array, depth: int) -> list[LayerRows]:

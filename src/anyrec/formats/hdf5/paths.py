@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from anyrec.errors import DataError, FormatError, UsageError
-from anyrec.formats.array_source import ArraySource, Sliced, WholeValues, with_attributes
+from anyrec.formats.array_source import ArraySource, Sliced, WholeValues, has_regions, region_of, with_attributes
 from anyrec.formats.arrays import attribute_name, attributes_of
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.hdf5.handles import open_id
@@ -31,7 +31,6 @@ from anyrec.schema import (
     Columns,
     Key,
     Options,
-    Region,
     Shape,
     evenly_spaced,
     field_of,
@@ -62,7 +61,7 @@ class PathSource(Source):
         self.root = root
         self._values: dict[str, WholeValues] = {}
         self._attributes: dict[str, tuple[str, str]] = {}  # the part that has it, and its name there
-        self._regions: dict[tuple[str, int], Region] = {}
+        self._remembered: dict[tuple[str, int], Variable] = {}
         self._beside: dict[str, Source] = {}  # the arrays with a row for each sample
 
     @abstractmethod
@@ -103,8 +102,8 @@ class PathSource(Source):
         attrs: dict[str, list[Mapping[str, Any]]] = {}
         columns: Columns = {}
         for field in fields:
-            if field in pool.lazy and self._may_stay_unread(field):
-                columns[field] = [self._unread(field, position) for position in places]
+            if field in pool.lazy and self._may_stay_unread(field, pool):
+                columns[field] = [self._unread(field, position, pool) for position in places]
             elif field in self._values:
                 columns[field] = self._values[field].column(self, positions, self._stored(field, places))
             elif field in self._beside:
@@ -116,19 +115,22 @@ class PathSource(Source):
                 columns[field] = [found.get(name, Absent.FIELD) for found in attrs[part]]
         return columns
 
-    def _may_stay_unread(self, field: str) -> bool:
-        """Finding an array's bytes pays only if that is remembered, which takes memory for each."""
-        return field in self._values and self._values[field].field.kind == "array" and len(self) <= MAX_REMEMBERED
+    def _may_stay_unread(self, field: str, pool: Pool) -> bool:
+        """Finding a small array's bytes pays only if that is remembered, which takes memory for each."""
+        if field not in self._values or self._values[field].field.kind != "array":
+            return False
+        return len(self) <= MAX_REMEMBERED or self._values[field].is_lazy(field, pool)
 
-    def _unread(self, field: str, position: int) -> Any:
-        if (field, position) not in self._regions:
-            variable = self.root.member(self.path(field, position))
-            if not isinstance(variable, Variable) or variable.kind != "numeric" or not variable.shape:
-                return self._stored(field, [position])[0]
-            self._regions[field, position] = Region(
-                variable.__getitem__, variable.dtype, tuple(map(range, variable.shape))
-            )
-        return self._regions[field, position]
+    def _unread(self, field: str, position: int, pool: Pool) -> Any:
+        variable = self._remembered.get((field, position))
+        if variable is None:
+            member = self.root.member(self.path(field, position))
+            if not isinstance(member, Variable) or not has_regions(member):
+                return self._values[field].column(self, np.array([position]), self._stored(field, [position]))[0]
+            variable = member
+            if len(self) <= MAX_REMEMBERED:
+                variable = self._remembered.setdefault((field, position), member)
+        return region_of(variable, pool)
 
     def _stored(self, field: str, places: list[int]) -> list[Any]:
         values = self.root.values_at([self.path(field, position) for position in places])

@@ -18,6 +18,7 @@ from anyrec.formats.variables import Picks, Unavailable, Variable, Variables
 from anyrec.lazy import cached_property
 from anyrec.schema import Absent, Array, Tile
 from anyrec.storage.file import File
+from anyrec.storage.kept import Kept
 from anyrec.storage.local import LocalFile
 from anyrec.threads import Pool
 
@@ -88,6 +89,9 @@ class _AsMeant(Variable):
 
     def _block(self, picks: Picks) -> Any:
         return self._unpacked(np.asarray(self.packed._block(picks)), self.dtype)
+
+    def _box(self, box: tuple[slice, ...], kept: Kept | None) -> Array:
+        return self._unpacked(self.packed._box(box, kept), self.dtype)
 
     def take(self, rows: Array, axis: int, dtype: np.dtype[Any], pool: Pool, *, reverse: bool = False) -> Array:
         return self._unpacked(self.packed.take(rows, axis, self.packed.dtype, pool, reverse=reverse), dtype)
