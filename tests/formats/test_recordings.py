@@ -66,8 +66,9 @@ def test_the_lists_of_two_splits_never_number_the_classes_differently(tmp_path, 
     files["lists/trainlist01.txt"] = b"Bike/v_Bike_0.avi 1\r\nRow/v_Row_0.avi 2\r\n"
     files["lists/testlist01.txt"] = b"Bike/v_Bike_1.avi\r\nRow/v_Row_1.avi\r\n"
     path = tree(tmp_path, kind, files)
-    with pytest.raises(anyrec.Error, match=r"pattern='UCF/\{label\}/\{key\}'"):
-        anyrec.open(path, split="test")
+    for split in ("train", "test"):
+        with pytest.raises(anyrec.Error, match=r"pattern='UCF/\{label\}/\{key\}'"):
+            anyrec.open(path, split=split)
     train, test = (anyrec.open(path, split=split, pattern="UCF/{label}/{key}") for split in ("train", "test"))
     assert train.classes == test.classes == ["Bike", "Row"]
     assert train.column("label").tolist() == test.column("label").tolist() == [0, 1]

@@ -70,8 +70,8 @@ class TreeDialect(Dialect):
         tables = lists.chosen()
         if tables:
             source = by_files(members, tables, options, self._open_tree)
-            if source.info.classes and not options.pattern:
-                lists.check_numbered_alike(tables[0], self._open_tree)
+            if "label" in source.schema and not options.pattern:
+                lists.check_numbered_alike(self._open_tree)
             return source
         if options.split in SPLITS["train"] and lists.held_out():
             return NotHeldOut(self._open_tree(members, options), members, lists.held_out(), options.split)

@@ -69,15 +69,16 @@ class TreeLists:
             return []
         return list(map(self._read, self._lists))
 
-    def check_numbered_alike(self, table: ListData, open_tree: OpenTree) -> None:
-        """Refuse a held-out list's class folders if the training list has numbers of its own, as UCF101's has."""
-        if not _is_held_out(_name(table.name)) or not self._lists:
+    def check_numbered_alike(self, open_tree: OpenTree) -> None:
+        """Refuse lists of which one has its own numbers and one leaves them to the class folders, as UCF101's do."""
+        paths = [*self._lists[:1], *filter(_is_held_out, self._lists[1:])][:2]
+        if len(paths) < 2:
             return
-        training = None
-        with suppress(Error):  # which is for the call that opens it to report
-            training = by_files(self._members, [self._read(self._lists[0])], Options(), open_tree)
-        if training and "label" in training.schema and not training.info.classes:
-            problem = f"{self._lists[0]} numbers the classes unlike the folders of {table.name}; give both one pattern"
+        sources = []
+        with suppress(Error):  # which is for the call that opens that list to report
+            sources = [by_files(self._members, [self._read(path)], Options(), open_tree) for path in paths]
+        if sources and "label" in sources[0].schema and not sources[0].info.classes and sources[1].info.classes:
+            problem = f"{self._members.file.name}: {paths[0]} and {paths[1]} number the classes differently"
             raise AmbiguousError(problem, [{"pattern": as_literal(self._survey["top"]) + "{label}/{key}"}])
 
     def leave_doubt(self) -> bool:
