@@ -14,6 +14,7 @@ from PIL import Image
 
 from tests.containers import write_tar
 from tests.helpers import FIXTURES, cli, encoded, files_in, picture_file, write, write_lmdb, write_tree
+from tests.video_files import video
 
 
 def write_annotated(pictures, root=Path()):
@@ -79,6 +80,9 @@ def make_what_the_pages_name():
     cli("pack", "others", "test.rec")
     for name in ("hub.parquet", "examples.tfrecord"):
         shutil.copy(FIXTURES / "containers" / name, name)
+    for action in ("jump", "run"):
+        Path("kinetics", action).mkdir(parents=True)
+        Path("kinetics", action, f"{action}.mp4").write_bytes(video())
     Path("shards").mkdir()
     for number in range(2):
         write_tar(Path(f"shards/train-00{number}.tar"), {f"{number}.png": picture_file(number)})

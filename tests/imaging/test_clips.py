@@ -10,6 +10,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import anyrec
 from anyrec import ops
@@ -21,6 +22,7 @@ av = pytest.importorskip("av")
 os.environ["SVT_LOG"] = "0"
 
 UNEVEN = np.cumsum(np.random.default_rng(0).integers(1, 9, 40)).tolist()
+NOT_CODED = b"\0\0\1\xb6\x54\xcf"  # MPEG-4's placeholder, for 25 ticks a second
 FIXED_GROUPS = "b-adapt=0:bframes=3:scenecut=0"
 X264 = {"x264-params": FIXED_GROUPS}
 X265 = {"codec": "libx265", "x265-params": f"log-level=none:pools=none:{FIXED_GROUPS}:open-gop=1"}
@@ -43,7 +45,7 @@ KINDS = {
     "av1": {"codec": "libsvtav1", "frames": moving(40, 64, 64)},
     "mpeg4": {"container": "avi", "codec": "mpeg4"},
     "mpeg4 with gaps": {"container": "avi", "codec": "mpeg4", "times": UNEVEN},
-    "mpeg4 without times": {"container": "avi", "codec": "mpeg4", "bf": "2"},
+    "mpeg4 without times": {"container": "avi", "codec": "mpeg4", "bf": "1"},
     "mpeg4 in mp4": {"codec": "mpeg4", "bf": "2"},
 }
 
@@ -78,15 +80,28 @@ def all_keys(packets):
 
 
 def not_coded(packets):
-    """Puts MPEG-4's placeholder, for 25 ticks a second, in the place of the last frame of the first group."""
-    empty = av.Packet(b"\0\0\1\xb6\x54\xcf")
+    empty = av.Packet(NOT_CODED)
     empty.pts, empty.dts, empty.time_base = packets[9].pts, packets[9].dts, packets[9].time_base
     return [*packets[:9], empty, *packets[10:]]
+
+
+def packed(packets):
+    """Stores each B-frame with the frame before it, and a placeholder in its own place, as DivX does."""
+    bodies = list(map(bytes, packets))
+    bodies[0] = bodies[0].replace(b"\0\0\1\xb3", b"\0\0\1\xb2DivX503b1393p\0\0\1\xb3", 1)
+    for at, body in enumerate(bodies):
+        if body.startswith(b"\0\0\1\xb6") and body[4] >> 6 == 2:
+            bodies[at - 1 : at + 1] = bodies[at - 1] + body, NOT_CODED
+    changed = list(map(av.Packet, bodies))
+    for number, (old, new) in enumerate(zip(packets, changed)):
+        new.pts, new.dts, new.time_base, new.is_keyframe = number, number, old.time_base, old.is_keyframe
+    return changed
 
 
 @pytest.mark.parametrize(
     "kind, container, change",
     [
+        ("mpeg4 without times", "avi", packed),
         ("h264", "mp4", in_decoding_order),
         ("mpeg4 with gaps", "matroska", all_keys),
         ("mpeg4 with gaps", "avi", not_coded),
@@ -356,6 +371,21 @@ def test_draws_repeat_on_threads_workers_and_ranks_and_after_a_resume(tmp_path):
     first = taken([next(batches)])
     resumed.load_state_dict(stopped.state_dict())
     assert first + taken(resumed) == expected
+
+
+def test_the_recipe_gives_what_a_plain_reader_does(tmp_path):
+    mean, std = (0.43216, 0.394666, 0.37645), (0.22803, 0.22145, 0.216989)
+    files = {"jump": video(moving(40, 240, 320), preset="ultrafast"), "run": made("uneven")}
+    for action, data in files.items():
+        (tmp_path / action).mkdir()
+        (tmp_path / action / f"{action}.mp4").write_bytes(data)
+    steps = [ops.Frames(16, 2, at="center"), ops.Resize((128, 171)), ops.CenterCrop(112), ops.Normalize(mean, std)]
+    ((got, labels),) = anyrec.Loader(anyrec.open(tmp_path).as_tuple("mp4", "label"), 2, ops={"mp4": steps})
+    assert labels.tolist() == [0, 1]
+    for clip, data in zip(got, files.values()):
+        frames = [Image.fromarray(frame).resize((171, 128), Image.BILINEAR) for frame in all_frames(data)[4:36:2]]
+        expected = (np.stack(frames)[:, 8:120, 30:142] / 255 - mean) / std
+        assert difference(clip, expected.transpose(0, 3, 1, 2)).mean() < 2 / 255 / min(std)
 
 
 def test_a_missing_pyav_names_the_extra(monkeypatch):

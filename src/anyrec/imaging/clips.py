@@ -1,5 +1,6 @@
 """Takes a video file through the ops' steps. Only the kept frames are decoded, and resized before they become RGB."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
@@ -48,20 +49,24 @@ class Clip(Stack):
             return super()._visible(window)
         kept = self._planes.kept
         clip = empty_clip(len(kept), window.height, window.width)
-        wanted = set(kept.tolist()) - {FILLED}
+        places = defaultdict(list)
+        for place, number in enumerate(kept.tolist()):
+            places[number].append(place)
+        wanted = places.keys() - {FILLED}
         frames = self._begun if wanted == self._guessed else self._reel.frames(wanted)
         self._guessed = set()
         for number, frame in frames:
-            clip[kept == number] = self._cut(frame, window)
-        if FILLED in kept:
-            clip[kept == FILLED] = fitting(self._planes.fill, clip[0])
+            clip[places[number]] = self._cut(frame, window)
+        if FILLED in places:
+            clip[places[FILLED]] = fitting(self._planes.fill, clip[0])
         return np.moveaxis(clip, 0, 2)
 
     def _cut(self, frame: Frame, window: Box) -> Array:
         shrink = CHROMA_SHRINKS.get(frame.format.name)
         is_blended = self._interpolation not in (None, "nearest")
         is_large = frame.height * frame.width >= LARGE * window.height * window.width
-        if shrink and is_blended and is_large and frame.height % 2 == frame.width % 2 == 0:
+        is_regular = frame.height % 2 == frame.width % 2 == 0 and not frame.interlaced_frame  # in its chroma
+        if shrink and is_blended and is_large and is_regular:
             return self._cut_by_planes(frame, shrink, window)
         still = Canvas(self._look.rgb(frame))
         still.take(CropResize(*self._box, *self._size), self._interpolation or "nearest")
