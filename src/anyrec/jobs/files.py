@@ -38,7 +38,7 @@ from anyrec.jobs.inputs import Input, Loaded
 from anyrec.jobs.recode import check_same_size, check_same_turn
 from anyrec.keywords import with_choice
 from anyrec.layouts.decide import Choice, ChoiceError, listed
-from anyrec.layouts.names import ALL_SPLITS, is_image, unlike_classes, with_usual_roles
+from anyrec.layouts.names import ALL_SPLITS, MAIN_IMAGE, is_image, unlike_classes, with_usual_roles
 from anyrec.layouts.patterns import names_of
 from anyrec.layouts.splits import no_such_split, numbered, one_split
 from anyrec.metadata import SIDECAR_SUFFIX
@@ -198,7 +198,7 @@ class FileInput(Input):
         self.classes = self.classes or list(spec.known_classes or ()) or None
         self.item_bytes = max(self.item_bytes, LEAST_ITEM_BYTES)
         self._must_fit = files.fields_beside()
-        may_be_masks = spec.field is None and not files.is_extracted and files.main == "image" in files.schema
+        may_be_masks = spec.field is None and not files.is_extracted and files.main == MAIN_IMAGE in files.schema
         if may_be_masks and all(map(self._is_palette, range(len(self)))):
             raise UsageError(
                 f"{spec.source} holds only palette images. Pass --field mask if their indices are class ids, "
@@ -245,7 +245,7 @@ class FileInput(Input):
 
     def _is_palette(self, index: int) -> bool:
         with suppress(DataError):
-            (value,) = self._files.fetch(np.array([index]), ["image"], SERIAL)["image"]
+            (value,) = self._files.fetch(np.array([index]), [MAIN_IMAGE], SERIAL)[MAIN_IMAGE]
             return isinstance(value, Picture) and isinstance(value.data, bytes) and header(value.data).mode == "P"
         return False
 
