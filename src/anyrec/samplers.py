@@ -231,7 +231,11 @@ class Buckets(_Described):
     def __init__(
         self, dataset: Dataset, lengths: str | Sequence[float] | Array, batch_size: int, *, total: float | None = None
     ) -> None:
-        if isinstance(lengths, str):
+        self._sounds: tuple[Dataset, str] | None = None
+        if isinstance(lengths, str) and _holds_sounds(dataset.source, lengths):
+            self._sounds = dataset, lengths
+            lengths = _measured(dataset.source, lengths, _seconds, 0.0)
+        elif isinstance(lengths, str):
             lengths = _lengths_of(dataset, lengths)
         self._lengths = np.asarray(lengths)
         if self._lengths.shape != (len(dataset),) or self._lengths.dtype.kind not in "iuf" or batch_size < 1:
@@ -264,6 +268,12 @@ class Buckets(_Described):
         found: Array = last[1][slots]
         return found
 
+    def as_saved(self, description: object) -> Sampler:
+        if self._sounds is None or self.has_gaps or description == self.describe():
+            return self
+        dataset, field = self._sounds
+        return Buckets(dataset, _lengths_of(dataset, field), self.group)  # states of 0.2.0 go by the files' sizes
+
     def stand_ins(self, slot: int, seed: int, epoch: int) -> Iterator[int]:
         if not self.has_gaps:
             return super().stand_ins(slot, seed, epoch)
@@ -294,13 +304,13 @@ class Buckets(_Described):
 def _lengths_of(dataset: Dataset, field: str) -> Array:
     if field in dataset.schema and dataset.schema[field].kind == "number":
         return np.asarray(dataset.column(field))
-    if len(dataset) and field in dataset.schema and _holds_sounds(dataset.source, field):
-        return _measured(dataset.source, field, _seconds, 0.0)
     values = (value for part in windows(dataset.source) for value in dataset.read(part, [field])[field])
     return np.array([0 if value is None else len(value) for value in values])
 
 
 def _holds_sounds(source: Source, field: str) -> bool:
+    if not len(source) or field not in source.schema or source.schema[field].kind == "number":
+        return False
     probed = _each_measured(source, field, _seconds, SERIAL, evenly_spaced(len(source), PROBES))
     return any(isinstance(seconds, float) for seconds in probed)
 

@@ -213,6 +213,16 @@ def test_buckets_take_seconds_from_the_headers_once(stored, monkeypatch):
     assert len(opened) < 10
 
 
+def test_a_state_of_buckets_by_file_size_goes_on_in_that_order(stored):
+    ds = stored(*(encoded(4000 - 100 * at, kind=["wav", "flac", "mp3"][at % 3]) for at in range(12)))
+    old = Loader(ds, 2, sampler=Buckets(ds, list(map(len, ds.column("audio"))), 2), with_index=True)
+    batches = iter(old)
+    next(batches)
+    resumed = Loader(ds, 2, sampler=Buckets(ds, "audio", 2), with_index=True)
+    resumed.load_state_dict(old.state_dict())
+    assert [batch["index"].tolist() for batch in resumed] == [batch["index"].tolist() for batch in batches]
+
+
 @pytest.fixture
 def speech(stored):
     lengths = np.random.default_rng(0).integers(100, 1000, 41)
