@@ -122,6 +122,10 @@ def test_a_folder_that_datasets_saved(tmp_path):
             np.testing.assert_equal(list(ds), [row | {"image": np.asarray(row["image"])} for row in wanted])
     with pytest.raises(anyrec.UsageError, match="split='train'"):
         anyrec.open(tmp_path)
-    (tmp_path / "test/data-00001-of-00002.arrow").unlink()
+    for shard in tmp_path.glob("test/*.arrow"):
+        shard.unlink()
     with pytest.raises(anyrec.DataError, match="missing"):
         anyrec.open(tmp_path / "test")
+    whole.select([]).save_to_disk(tmp_path / "empty", num_shards=0)
+    with pytest.raises(anyrec.FormatError, match="without any rows"):
+        anyrec.open(tmp_path / "empty")

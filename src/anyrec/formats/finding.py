@@ -123,11 +123,15 @@ class Finder:
 
     def _as_saved(self, folder: str, shelf: Shelf, data: list[str]) -> list[str]:
         """Keep the files that `save_to_disk` has listed. `map` and `filter` leave their caches beside them."""
-        places = {name[: name.rfind("/") + 1] for name in data if name.endswith(".arrow")}
+        names = {name for name in shelf.names if name.endswith(("state.json", "dataset_info.json", ".arrow"))}
+        places = [name.removesuffix("state.json") for name in names if posixpath.basename(name) == "state.json"]
+        places = [place for place in places if f"{place}dataset_info.json" in names]
         for place in places:
-            if f"{place}state.json" in shelf.names:
-                state = self._lister.file(folder, f"{place}state.json")
-                data = files.listed_in_state(state.read(), state.name, place, data)
+            state = self._lister.file(folder, f"{place}state.json")
+            own = files.listed_in_state(state.read(), state.name, place, names)
+            data = [name for name in data if name in own or name[: name.rfind("/") + 1] != place]
+        if places and not any(name.endswith(".arrow") for name in names):
+            raise FormatError(f"{shelf.folder} is a dataset that was saved without any rows")
         return data
 
     def _chosen(self, folder: str, shelf: Shelf, data: list[str]) -> DataFiles:

@@ -213,16 +213,16 @@ def lone_json_lines(names: Sequence[str]) -> list[str]:
     return lines * (len(set(suffixes).intersection(DOCUMENT_SUFFIXES)) == len(suffixes))
 
 
-def listed_in_state(state: bytes, where: str, place: str, data: Sequence[str]) -> list[str]:
-    """Leave out the files of one folder that its `state.json` does not list."""
+def listed_in_state(state: bytes, where: str, place: str, names: set[str]) -> set[str]:
+    """Return the paths of the files that a `state.json` lists, all of which must be among `names`."""
     with wrap_parse_errors(where):
         stated = json.loads(state)
         own = {place + entry["filename"] for entry in stated["_data_files"]}
     if stated.get("_indices_data_files"):
         raise FormatError(f"{where} chooses rows by a file of indices; load it with `datasets`, and save it again")
-    if not own.issubset(data):
-        raise DataError(f"{where} lists {min(own.difference(data))}, which is missing; fetch or save it again")
-    return [name for name in data if name in own or name[: name.rfind("/") + 1] != place]
+    if not own <= names:
+        raise DataError(f"{where} lists {min(own - names)}, which is missing; fetch or save it again")
+    return own
 
 
 def saved_splits(listing: bytes, where: str, data: Sequence[str]) -> FilesBySplit:
