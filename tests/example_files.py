@@ -65,7 +65,22 @@ def write_speech(path):
     write_tar(path, members)
 
 
+def write_demonstrations(path):
+    """Lays four short episodes out as robomimic does."""
+    rng = np.random.default_rng(0)
+    with h5py.File(path, "w") as file:
+        for number, count in enumerate([5, 12, 3, 4]):
+            demo = file.create_group(f"data/demo_{number}")
+            demo.attrs["num_samples"] = count
+            demo["actions"] = rng.random((count, 7), "f")
+            demo["obs/robot0_eef_pos"] = rng.random((count, 3), "f")
+            demo["obs/agentview_image"] = rng.integers(0, 256, (count, 84, 84, 3), np.uint8)
+        file["mask/train"] = np.array(["demo_1", "demo_2"], "S")
+    return path
+
+
 def make_what_the_pages_name():
+    write_demonstrations("lift.hdf5")
     for name in files_in(write_tree(Path("pictures"))):
         (mask := Path("masks", name).with_suffix(".png")).parent.mkdir(parents=True, exist_ok=True)
         mask.write_bytes(encoded(np.ones((24, 32), np.uint8)))

@@ -1,6 +1,7 @@
 """Windows of consecutive steps, against plain readers of each layout."""
 
 import pickle
+import re
 
 import h5py
 import numpy as np
@@ -12,7 +13,8 @@ import anyrec
 from anyrec import ops
 from anyrec.imaging import series
 from tests.array_files import write_h5
-from tests.helpers import assert_same, encoded, palette_picture, picture_file, pixels, write
+from tests.example_files import write_demonstrations
+from tests.helpers import ROOT, assert_same, encoded, palette_picture, picture_file, pixels, write
 
 LENGTHS = [5, 1, 7, 4]
 OFFSETS = {"step": [-2, 0, 3]}
@@ -105,6 +107,29 @@ def test_robomimics_lists_are_splits(robomimic):
         anyrec.open(robomimic, split="test")
 
 
+@pytest.mark.parametrize("reader", ["by hand", pytest.param("robomimic", marks=pytest.mark.slow)])
+def test_the_recipe_gives_robomimics_sequences(reader, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = write_demonstrations("lift.hdf5")
+    (code,) = re.findall(r"(?s)## A robot policy.*?```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text())
+    names = {"anyrec": anyrec, "ops": ops, "Loader": anyrec.Loader}
+    exec(code, names)
+    fields = names["fields"]
+    with h5py.File(path) as file:
+        episodes = [{name: file[f"data/demo_{at}/{name}"][:] for name in fields} for at in (1, 2)]
+    wanted = list(by_hand(episodes, dict.fromkeys(fields, range(-1, 9))))
+    if reader == "robomimic":
+        module = pytest.importorskip("robomimic.utils.dataset")
+        seen = ["robot0_eef_pos", "agentview_image"]
+        module.ObsUtils.initialize_obs_utils_with_obs_specs({"obs": {"low_dim": seen[:1], "rgb": seen[1:]}})
+        options = {"get_pad_mask": True, "load_next_obs": False, "filter_by_attribute": "train"}
+        theirs = module.SequenceDataset(path, seen, ["actions"], frame_stack=2, seq_length=9, **options)
+        for at, sample in enumerate(wanted):
+            sample.update({f"obs/{name}": theirs[at]["obs"][name] for name in seen})
+            sample.update(actions=theirs[at]["actions"], actions_padding=~theirs[at]["pad_mask"][:, 0])
+    assert_gives(names["ds"], wanted)
+
+
 def test_each_match_of_a_pattern_is_an_episode(robomimic):
     ds = anyrec.open(robomimic, pattern="data/demo_{index}/{field}", sample_axis=0)
     assert_gives(ds.windows({"actions": [-1, 2]}), by_hand(demos(), {"actions": [-1, 2]}))
@@ -184,6 +209,14 @@ def test_mixed_episodes_are_refused_until_they_are_sorted(steps, tmp_path):
         mixed.windows(OFFSETS, "robot")
     anyrec.convert(mixed.select(np.argsort(mixed.column("robot"), kind="stable")), tmp_path / "sorted.h5")
     assert anyrec.open(tmp_path / "sorted.h5").windows({"step": [0, 1]}, "robot")[0]["step"].tolist() == [0, 2]
+
+
+def test_episodes_whose_length_changes_are_an_error():
+    lengths = [3]
+    ds = anyrec.Dataset.from_sequence([0]).map(lambda _: {"x": np.arange(lengths[0])}).steps("x")
+    lengths[0] = 2
+    with pytest.raises(anyrec.DataError, match="had 3 steps"):
+        ds[2]
 
 
 def test_a_split_can_keep_episodes_together(robomimic):

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +11,14 @@ import numpy as np
 from anyrec.errors import DataError, UsageError
 from anyrec.keys import offsets_of
 from anyrec.schema import Array, Columns, Field, Region, Shape, array_bytes
-from anyrec.sources.base import Fields, Source, View, in_steps, joined, window_size
+from anyrec.sources.base import Fields, Source, View, in_steps, joined, picked, window_size
 from anyrec.sources.facts import ReadCost
 from anyrec.sources.joins import ConcatSource
 from anyrec.sources.views import Reopenable, Selected
 from anyrec.threads import SERIAL, Pool
 
 NO_ROWS = -1
+KEPT_BYTES = 8 << 20  # a smaller field stays in memory, as reading a few of its rows costs far more than a copy
 
 
 class Steps(View):
@@ -29,8 +32,12 @@ class Steps(View):
     def __init__(self, inner: Source, counted: Sequence[str]) -> None:
         """The fields in `counted` have a row for each step."""
         super().__init__(inner)
+        if inner.info.tuple_fields is not None:
+            raise UsageError("the samples are tuples; call steps() and windows() before as_tuple()")
         self._counted = tuple(counted)
-        shapes = {name: _shapes(inner, name) for name in inner.schema}
+        self._kept: dict[str, dict[int, Any]] = {name: {} for name in inner.schema}
+        self._small: set[str] = set()
+        shapes = {name: self._shapes(name) for name in inner.schema}
         rows = {name: np.array([(*shape, NO_ROWS)[0] for shape in own], np.int64) for name, own in shapes.items()}
         lengths = rows[counted[0]]
         for name in counted:
@@ -43,6 +50,9 @@ class Steps(View):
         self.bounds = offsets_of(lengths)
         self._cut = [name for name in rows if np.array_equal(rows[name], lengths)]
         self.schema = inner.schema | {name: _row_field(inner.schema[name], shapes[name]) for name in self._cut}
+        if not inner.info.is_mapped:  # a function may give other values each time
+            fixed = {name: self.schema[name] for name in self._cut if _is_fixed(self.schema[name])}
+            self._small = {name for name in fixed if len(self) * array_bytes({name: fixed[name]}) <= KEPT_BYTES}
         self.info = replace(inner.info, keyed=False, manifest=None, holds_episodes=False)
         self.cost = ReadCost(max(1, array_bytes(self.schema)))  # a read far ahead might hold every episode
 
@@ -56,20 +66,62 @@ class Steps(View):
         names = list(fields or self.schema)
         owners = self.bounds.searchsorted(positions, "right") - 1
         whole = [name for name in names if name not in self._cut]
-        cut = [name for name in names if name in self._cut]
         columns = self.inner.fetch(owners, whole, pool) if whole else {}
-        if cut:
-            starts = np.flatnonzero(np.append(True, (np.diff(positions) != 1) | (np.diff(owners) != 0)))
-            firsts = (positions - self.bounds[owners])[starts]
-            runs = list(map(slice, firsts.tolist(), (firsts + np.diff(starts, append=len(positions))).tolist()))
-            episodes, places = np.unique(owners[starts], return_inverse=True)
-            for name, column in self.inner.fetch(episodes, cut, pool.lazily(cut)).items():
-                columns[name] = joined([_rows(column[at], run) for at, run in zip(places.tolist(), runs, strict=True)])
+        rows, firsts, places = np.unique(positions, return_index=True, return_inverse=True)
+        begins = np.append(True, (np.diff(rows) != 1) | (np.diff(owners[firsts]) != 0))
+        starts = np.flatnonzero(begins)  # of the runs of neighbours, each of which is read once
+        episodes = owners[firsts[starts]].tolist()
+        steps = rows[starts] - self.bounds[episodes]
+        runs = list(map(slice, steps.tolist(), (steps + np.diff(starts, append=len(rows))).tolist()))
+        numbers = (begins.cumsum() - 1)[places]  # each position's run
+        within = places - starts[numbers]
+        cuts = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(positions)]
+        for name in set(names) - set(whole):
+            pieces = list(map(partial(self._piece, name), episodes, self._values(name, episodes, pool), runs))
+            if not _is_fixed(self.schema[name]) or len({piece.dtype for piece in pieces}) > 1:
+                columns[name] = picked(joined(pieces), places)
+                continue
+            out = columns[name] = pool.empty((len(positions), *pieces[0].shape[1:]), pieces[0].dtype)
+            for start, end in pairwise(cuts):
+                pieces[numbers[start]].take(within[start:end], 0, out[start:end], "clip")
         return {name: columns[name] for name in names}
+
+    def _piece(self, name: str, episode: int, value: Any, run: slice) -> Any:
+        length = self.bounds[episode + 1] - self.bounds[episode]
+        if _shape(value)[:1] != (length,):
+            raise DataError(f"{self.inner.location(episode)} had {length} steps, but now {name!r} has not")
+        return _rows(value, run)
+
+    def _values(self, name: str, episodes: list[int], pool: Pool) -> list[Any]:
+        """Return a field of these episodes, unread if it is large. What takes little memory is kept."""
+        found = {at: self._kept[name].get(at) for at in episodes}
+        missing = [at for at, value in found.items() if value is None]
+        if missing:
+            column = self.inner.fetch(np.array(missing), [name], pool.in_parts([name], None))[name]
+            found.update(zip(missing, column, strict=True))
+            self._kept[name].update((at, found[at]) for at in missing if type(found[at]) is Region)
+        if name in self._small:
+            for at, value in found.items():
+                found[at] = self._kept[name][at] = _rows(value, slice(None))
+        return [found[at] for at in episodes]
+
+    def _shapes(self, name: str) -> list[Shape]:
+        """Return the shape of each episode's value."""
+        field = self.inner.schema[name]
+        if field.shape or field.kind not in ("array", "object"):
+            return [field.shape or ()] * len(self.inner)
+        parts = in_steps(range(len(self.inner)), window_size(self.inner.cost.sample_bytes))
+        return [_shape(value) for part in parts for value in self._values(name, part.tolist(), SERIAL)]
 
     def location(self, position: int) -> str:
         owner = int(self.bounds.searchsorted(position, "right")) - 1
         return f"{self.inner.location(owner)}, step {position - self.bounds[owner]}"
+
+
+def _shape(value: Any) -> Shape:
+    if isinstance(value, list):
+        return (len(value),)
+    return getattr(value, "shape", ())
 
 
 def _rows(value: Any, run: slice) -> Any:
@@ -78,14 +130,9 @@ def _rows(value: Any, run: slice) -> Any:
     return value[run]
 
 
-def _shapes(source: Source, name: str) -> list[Shape]:
-    """Return the shape of each sample's value. Arrays are not read for that, where the source can leave them."""
-    field = source.schema[name]
-    if field.shape or field.kind not in ("array", "object"):
-        return [field.shape or ()] * len(source)
-    parts = in_steps(range(len(source)), window_size(source.cost.sample_bytes))
-    values = (value for part in parts for value in source.fetch(part, [name], SERIAL.lazily([name]))[name])
-    return [(len(value),) if isinstance(value, list) else getattr(value, "shape", ()) for value in values]
+def _is_fixed(field: Field) -> bool:
+    """Tell whether all values are numbers of one shape and type."""
+    return bool(field.dtype and (field.shape or field.kind == "number"))
 
 
 def _row_field(field: Field, shapes: Sequence[Shape]) -> Field:

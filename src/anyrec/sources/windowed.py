@@ -15,7 +15,7 @@ from anyrec.imaging.stacking import stack
 from anyrec.roles import STACKS
 from anyrec.schema import Array, Column, Columns, Field, Picture, array_bytes
 from anyrec.sources.base import Fields, Source, View, decode_batch, picked
-from anyrec.sources.episodes import Episodes
+from anyrec.sources.episodes import Episodes, Steps
 from anyrec.threads import Pool
 
 Offsets = tuple[int, ...]
@@ -55,10 +55,14 @@ class Windowed(View):
         for kind, group in reads.items():
             if kind is None:
                 columns |= self.inner.fetch(positions, group, pool)
-                continue
-            rows = np.unique(np.concatenate([wanted[name] for name in group], axis=None))
-            for name, column in self.inner.fetch(rows, group, pool).items():
-                columns[name] = self._gathered(name, column, rows, rows.searchsorted(wanted[name]), pool)
+            elif type(self.inner) is Steps and kind is not True and all(self.schema[name].shape for name in group):
+                # It reads each row once by itself, which saves a copy.
+                for name, column in self.inner.fetch(wanted[group[0]].ravel(), group, pool).items():
+                    columns[name] = np.reshape(column, (len(positions), *(self.schema[name].shape or ())))
+            else:
+                rows = np.unique(np.concatenate([wanted[name] for name in group], axis=None))
+                for name, column in self.inner.fetch(rows, group, pool).items():
+                    columns[name] = self._gathered(name, column, rows, rows.searchsorted(wanted[name]), pool)
         return {name: columns[name] for name in names}
 
     def _gathered(self, name: str, column: Column, rows: Array, places: Array, pool: Pool) -> Column:
