@@ -378,6 +378,8 @@ class Dataset(_Base):
             >>> len(tiles), tiles[5]["image"].shape, tiles[5]["corner"].tolist()
             (72, (16, 16, 3), [8, 16])
         """
+        if not isinstance(axes, Mapping | None):
+            raise UsageError(f"axes is given by field, as in {{'image': (1, 2)}}, not as {axes!r}")
         self._known(list(axes or {}))
         return Dataset(Patches(self.source, size, stride, axes or {}))
 

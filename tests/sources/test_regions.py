@@ -13,6 +13,7 @@ import anyrec
 from anyrec import ops
 from tests.array_files import write_h5, write_v73
 from tests.helpers import assert_same, encoded, flip_bit, pixels, write
+from tests.servers import http_server
 
 SHAPE = (3, 300, 250)  # a sample is large enough to be read in parts
 GZIP = {"compression": "gzip", "compression_opts": 1}
@@ -287,3 +288,18 @@ def test_patches_repeat_on_threads_workers_and_ranks_and_after_a_resume(scans, s
         anyrec.Loader(anyrec.open(scans).patches((8, 16, 16), (5, 8, 8)), 4, **options).load_state_dict(
             loader.state_dict()
         )
+
+
+def test_a_volume_named_label_is_cut_with_its_image(tmp_path):
+    ds = one(tmp_path / "a.h5", {"image": values(8, 9, 10), "label": values(8, 9, 10, dtype="int32")})
+    patch = ds.with_roles(label="label").patches((4, 5, 6))[-1]
+    assert np.array_equal(patch["image"], patch["label"])
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": (2, 100, 250)}, {"chunks": (2, 64, 64), **GZIP}], ids=str)
+def test_patches_come_from_a_server(options, tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"x": values(*SHAPE)}, **options)
+    with http_server(tmp_path) as server:
+        url = f"http://127.0.0.1:{server.server_port}/a.h5"
+        near, far = (anyrec.open(where, sample_axis="file").patches((2, 150, 130)) for where in (path, url))
+        assert_same(loaded(far), loaded(near))

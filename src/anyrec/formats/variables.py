@@ -318,8 +318,8 @@ def _plan(index: Any, shape: Shape) -> tuple[Picks, Any]:
     parts = index
     if not isinstance(index, tuple):
         parts = (index,)
-    changes_axes = any(part is None or np.ndim(part) > 1 or isinstance(part, bool) for part in parts)
-    if changes_axes:
+    others = [part for part in parts if type(part) not in (slice, int)]
+    if any(part is None or np.ndim(part) > 1 or isinstance(part, bool) for part in others):  # these change the axes
         return (slice(None),) * len(shape), index
 
     picks: list[slice | Array] = []
@@ -327,7 +327,7 @@ def _plan(index: Any, shape: Shape) -> tuple[Picks, Any]:
     for part, side in zip(_one_for_each_axis(parts, len(shape)), shape, strict=True):
         if isinstance(part, slice):
             chosen = range(side)[part]
-            direction = int(np.sign(chosen.step))
+            direction = chosen.step // abs(chosen.step)
             rising = chosen[::direction]
             picks.append(slice(rising.start, rising.stop, rising.step))
             rest.append(slice(None, None, direction))

@@ -228,12 +228,12 @@ class ColumnDecoder:
         """Arrays of one shape and type share a role, and small ones take less time to flip than to judge."""
         if type(value) is Picture:
             return value.style.mode == "mask" or self._role == "mask"
-        if type(value) is Region:
-            value = value.blank()
         kind: object = type(value)
-        if isinstance(value, np.ndarray):
+        if kind is Region or isinstance(value, np.ndarray):
             kind = (value.shape, value.dtype)
         if kind not in self._roles:
+            if type(value) is Region:
+                value = value.blank()
             self._roles[kind] = taken_as(self.name, self._role, value)
         return self._roles[kind] == "mask"
 

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,10 +12,12 @@ import numpy as np
 from anyrec.codecs.images import MAX_CHANNELS
 from anyrec.errors import DataError, UsageError, with_location
 from anyrec.imaging.decoder import decoded_apart
+from anyrec.imaging.moving import PIXELS
 from anyrec.imaging.shapes import size_of
+from anyrec.imaging.stacking import Slots
 from anyrec.keys import offsets_of
 from anyrec.lazy import cached_property
-from anyrec.roles import Boxes, Points
+from anyrec.roles import STACKS, Boxes, Points
 from anyrec.schema import Array, Column, Columns, Field, Picture, Region, Shape
 from anyrec.sources.base import MAX_IN_SLICE, WINDOW_BYTES, Fields, Source, View, in_steps, window_size
 from anyrec.sources.facts import ReadCost
@@ -36,13 +39,13 @@ class Patches(View):
 
     rearranges = True
 
-    def __init__(self, inner: Source, size: Any, stride: Any, axes: Mapping[str, Axes]) -> None:
+    def __init__(self, inner: Source, size: Any, stride: Any, axes: Mapping[str, Any]) -> None:
         super().__init__(inner)
         if inner.info.is_mapped or inner.info.tuple_fields or CORNER in inner.schema:
             raise UsageError(f"call patches() before map() and as_tuple(), on a dataset without a field {CORNER!r}")
         self._size = _sides("size", size, 2 if np.ndim(size) == 0 else len(size))
         self._stride = _sides("stride", size if stride is None else stride, len(self._size))
-        self._stated = {name: tuple(axes[name]) for name in sorted(axes)}
+        self._stated = {name: tuple(np.ravel(axes[name]).tolist()) for name in sorted(axes)}
         self._kept = Kept(WINDOW_BYTES)  # for reads outside a loader
         self._token = object()
         self.info = replace(inner.info, keyed=False, manifest=None)
@@ -62,7 +65,8 @@ class Patches(View):
         """Decide whether a field is cut, and along which axes."""
         if isinstance(field.role, Boxes | Points):
             raise UsageError(f"{name!r} cannot follow a patch; crop with ops, or leave it out with fields=")
-        is_whole = field.kind not in ("array", "picture") or field.role in ("fixed", "label")
+        has_sides = field.kind in ("array", "picture") or field.role in (*PIXELS, *STACKS)
+        is_whole = field.role == "fixed" or not has_sides
         if (is_whole and name not in self._stated) or not len(self.inner):
             return
         shapes = self._shapes_of(name, field)
@@ -158,19 +162,22 @@ class Patches(View):
     def _column(self, name: str, owners: list[int], corners: list[list[int]], pool: Pool) -> Column:
         kept = pool.kept or self._kept
         sides = self._size.tolist()
+        slots = Slots(len(owners), pool)
 
-        def patch(at: int) -> Any:
-            value = kept.get((self._token, name, owners[at]), lambda: self._whole(name, owners[at], kept))
-            box = [slice(None)] * value.ndim
-            for axis, start, side in zip(self._axes[name], corners[at], sides, strict=True):
-                if axis is not None:
-                    box[axis] = slice(start, start + side)
-            if type(value) is Region and name in pool.lazy:
-                return value.cut(tuple(box))
-            return np.array(value[tuple(box)], order="C")
+        def cut(span: range) -> None:
+            for at in span:
+                value = kept.get((self._token, name, owners[at]), partial(self._whole, name, owners[at], kept))
+                box = [slice(None)] * value.ndim
+                for axis, start, side in zip(self._axes[name], corners[at], sides, strict=True):
+                    if axis is not None:
+                        box[axis] = slice(start, start + side)
+                if type(value) is Region and name in pool.lazy:
+                    slots.put(at, value.cut(tuple(box)))
+                else:
+                    slots.put(at, value[tuple(box)])
 
-        parts = pool.map(lambda span: list(map(patch, span)), pool.slices(len(owners)))
-        return [value for part in parts for value in part]
+        pool.map(cut, pool.slices(len(owners)))
+        return slots.column()
 
     def _whole(self, name: str, owner: int, kept: Kept) -> Any:
         """Return a sample's value as a region, or else decoded."""
@@ -184,6 +191,8 @@ class Patches(View):
                 f"{self.inner.location(owner)}: {name!r} is {list(np.shape(value))}, but its patches were planned for "
                 f"the schema's {list(expected)}. Leave this sample out with select(), or crop with ops"
             )
+        if type(value) is not Region:
+            value = np.broadcast_to(value, np.shape(value))  # read-only, so that each patch is a copy
         return value
 
     key = Source.key

@@ -4,7 +4,6 @@ import io
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import product
 from typing import IO, Any
 
 import numpy as np
@@ -72,25 +71,26 @@ def _read_runs(file: File, start: int, counts: list[int], steps: list[int], dtyp
     while cut and (counts[cut - 1] == 1 or steps[cut - 1] - size <= BOX_GAP_BYTES):
         cut -= 1
         size += (counts[cut] - 1) * steps[cut]
+    if size > MAX_SPAN_BYTES and size > math.prod(counts[cut:]) * dtype.itemsize:  # its gaps would burst the memory
+        axis = next(axis for axis in range(cut, len(counts)) if counts[axis] > 1)
+        halves = []
+        for half in (range(counts[axis] // 2), range(counts[axis] // 2, counts[axis])):
+            sides = [*counts[:axis], len(half), *counts[axis + 1 :]]
+            halves.append(_read_runs(file, start + half.start * steps[axis], sides, steps, dtype))
+        return np.concatenate(halves, axis, dtype=dtype)
+    if not cut and (size < LARGE_ROW_BYTES or size > math.prod(counts) * dtype.itemsize):
+        return np.ndarray(counts, dtype, file.read(start, size), strides=steps).copy()
     starts = [start]
     for count, step in zip(counts[:cut], steps, strict=False):
         starts = [at for first in starts for at in range(first, first + count * step, step)]
-    out = np.empty(counts, dtype)
-    runs = out.reshape(len(starts), *counts[cut:])
-    if size * len(starts) == out.nbytes:
-        _fill(file, np.array(starts), size, out)
-    elif size > MAX_SPAN_BYTES:  # with its gaps, a run might not fit into memory
-        runs = np.squeeze(runs, tuple(1 + axis for axis, count in enumerate(counts[cut:]) if count == 1))
-        step, *inner = (step for count, step in zip(counts[cut:], steps[cut:], strict=True) if count > 1)
-        most = max(1, MAX_SPAN_BYTES // step)
-        for (first, run), at in product(zip(starts, runs, strict=True), range(0, runs.shape[1], most)):
-            part = run[at : at + most]
-            part[...] = _read_runs(file, first + at * step, list(part.shape), [step, *inner], dtype)
+    runs = np.empty((len(starts), *counts[cut:]), dtype)
+    if size * len(starts) == runs.nbytes:
+        _fill(file, np.array(starts), size, runs)
     else:
         with file.reading(starts, [size] * len(starts)) as stored:
             for at, data in enumerate(stored):
                 runs[at] = np.ndarray(counts[cut:], dtype, data, strides=steps[cut:])
-    return out
+    return runs.reshape(counts)
 
 
 def _fill(file: File, starts: Array, size: int, out: Array) -> None:
