@@ -123,6 +123,11 @@ def make_what_the_pages_name():
         with h5py.File(f"pcam_{name}.h5", "w") as file:
             file[name] = np.zeros((5, 2), np.uint8)
     write_lmdb(Path("pairs.lmdb"), {b"%s/%d" % (name, n): picture_file(n) for name in (b"lr", b"hr") for n in range(4)})
+    with h5py.File("era5.nc", "w") as file:
+        file["t2m"], file["u"] = np.zeros((8, 16, 32), "f4"), np.zeros((8, 5, 16, 32), "f4")
+    with h5py.File("scans.h5", "w") as file:
+        for name in ("case_0/volume", "case_0/mask", "case_1/volume", "case_1/mask"):
+            file[name] = np.zeros((12, 24, 20), np.int16)
     Path("slices").mkdir()
     with h5py.File("slices/slice_0.h5", "w") as file:
         file["image"] = np.zeros((32, 24), np.float32)
