@@ -49,6 +49,11 @@ def old_matlab(path, x):
     return anyrec.open(path, sample_axis=0)
 
 
+def npy(path, x):
+    np.save(path.with_suffix(".npy"), x)
+    return anyrec.open(path.with_suffix(".npy"), sample_axis=0)
+
+
 def files(path, x, **options):
     paths = [write_h5(f"{path}{number}.h5", {"x": sample}) for number, sample in enumerate(x)]
     return anyrec.open(paths, sample_axis="file", **options)
@@ -64,6 +69,8 @@ LAYOUTS = {
     "matlab": lambda path, x: anyrec.open(write_v73(path, {"x": x.transpose(1, 2, 0)}), sample_axis=2),
     "matlab chunks": lambda path, x: anyrec.open(write_v73(path, {"x": x}, chunks=(40, 40, 1)), sample_axis=0),
     "old matlab": old_matlab,
+    "npy": npy,
+    "fortran": lambda path, x: npy(path, np.asfortranarray(x)),
     "groups": groups,
     "files": files,
     "cached": lambda path, x: anyrec.open(write_h5(path, {"x": x}, **GZIP), sample_axis=0, cache=True),
@@ -300,6 +307,6 @@ def test_a_volume_named_label_is_cut_with_its_image(tmp_path):
 def test_patches_come_from_a_server(options, tmp_path):
     path = write_h5(tmp_path / "a.h5", {"x": values(*SHAPE)}, **options)
     with http_server(tmp_path) as server:
-        url = f"http://127.0.0.1:{server.server_port}/a.h5"
+        url = f"{server.url}/a.h5"
         near, far = (anyrec.open(where, sample_axis="file").patches((2, 150, 130)) for where in (path, url))
         assert_same(loaded(far), loaded(near))

@@ -48,7 +48,7 @@ class Patches(View):
         self._stated = {name: tuple(np.ravel(axes[name]).tolist()) for name in sorted(axes)}
         self._kept = Kept(WINDOW_BYTES)  # for reads outside a loader
         self._token = object()
-        self.info = replace(inner.info, keyed=False, manifest=None)
+        self.info = replace(inner.info, keyed=False, manifest=None, holds_episodes=False)
         self.schema = inner.schema | {CORNER: Field("array", "int64", (len(self._size),), role="fixed")}
         self._axes: dict[str, Axes] = {}  # of the fields that are cut
         self._shapes: dict[str, list[Shape]] = {}  # of the same, in each sample
