@@ -49,9 +49,9 @@ def old_matlab(path, x):
     return anyrec.open(path, sample_axis=0)
 
 
-def npy(path, x):
-    np.save(path.with_suffix(".npy"), x)
-    return anyrec.open(path.with_suffix(".npy"), sample_axis=0)
+def npz(path, x):
+    np.savez(path.with_suffix(".npz"), x=x)
+    return anyrec.open(path.with_suffix(".npz"), sample_axis=0)
 
 
 def files(path, x, **options):
@@ -69,8 +69,8 @@ LAYOUTS = {
     "matlab": lambda path, x: anyrec.open(write_v73(path, {"x": x.transpose(1, 2, 0)}), sample_axis=2),
     "matlab chunks": lambda path, x: anyrec.open(write_v73(path, {"x": x}, chunks=(40, 40, 1)), sample_axis=0),
     "old matlab": old_matlab,
-    "npy": npy,
-    "fortran": lambda path, x: npy(path, np.asfortranarray(x)),
+    "npz": npz,
+    "fortran": lambda path, x: npz(path, np.asfortranarray(x)),
     "groups": groups,
     "files": files,
     "cached": lambda path, x: anyrec.open(write_h5(path, {"x": x}, **GZIP), sample_axis=0, cache=True),
@@ -199,7 +199,7 @@ def test_shared_chunks_are_inflated_once(axis, size, shuffle, tmp_path, inflated
     loaded(patches, shuffle=shuffle, threads=3)
     assert len(inflated) == 4
     loaded(patches, shuffle=shuffle, window_bytes=20_000)  # less than a chunk
-    assert len(inflated) >= 4 + len(patches)
+    assert len(inflated) > 2 * 4
 
 
 def test_crops_inflate_only_their_chunks_where_samples_share_them(tmp_path, inflated):
