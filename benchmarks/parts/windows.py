@@ -174,7 +174,7 @@ def race(title, make, readers, batch_size, count, target):
         (folder.parent / f"{folder.name}.done").touch()
     with contextlib.redirect_stdout(io.StringIO()):
         ds, theirs, pairs = readers(folder)
-    order = np.random.default_rng(0).permutation(len(ds))[:count]
+    order = np.resize(np.random.default_rng(0).permutation(len(ds)), count)
     ours = Loader(ds.select(order), batch_size, threads=1, workers=0)
     other = torch.utils.data.DataLoader(theirs, batch_size, sampler=order.tolist())
     for batches in zip(ours, other, strict=True):
@@ -186,9 +186,9 @@ def race(title, make, readers, batch_size, count, target):
 
 RACES = [
     ("five steps of the Well, against `WellDataset`", make_well, well, 8, 96, 3),
-    ("ALOHA's 50 actions and a picture, against h5py", make_aloha, aloha, 8, 400, 3),
+    ("ALOHA's 50 actions and a picture, against h5py", make_aloha, aloha, 8, 1200, 3),
     ("LeRobot's tables, against `datasets`", make_lerobot, lerobot, 64, 1024, 3),
-    ("ten steps of robomimic with images, against `SequenceDataset`", make_robomimic, robomimic, 16, 512, 1.5),
+    ("ten steps of robomimic with images, against `SequenceDataset`", make_robomimic, robomimic, 16, 2048, 1.5),
 ]
 
 if __name__ == "__main__":

@@ -323,6 +323,8 @@ class Dataset(_Base):
             >>> ds.episodes("label").tolist()
             [0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2]
         """
+        if within is None and self.source.info.holds_episodes:
+            return np.arange(len(self))
         return Episodes(self.source, self._episode_codes(within)).numbers(np.arange(len(self)))
 
     def _episode_codes(self, within: str | Array | None) -> Array | None:

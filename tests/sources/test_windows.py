@@ -222,6 +222,7 @@ def test_episodes_whose_length_changes_are_an_error():
 def test_a_split_can_keep_episodes_together(robomimic):
     ds = anyrec.open(robomimic).windows({"actions": [0, 1]})
     assert np.bincount(ds.episodes()).tolist() == LENGTHS * 3
+    assert anyrec.open(robomimic).episodes().tolist() == list(range(12))
     for part in ds.split([0.5, 0.5], groups=ds.episodes()):
         assert set(np.bincount(part.episodes())) <= set(LENGTHS)
         assert part.column("actions_padding").sum() == part.episodes().max() + 1
@@ -241,7 +242,9 @@ def test_a_function_runs_once_for_each_step(steps):
     assert ds.map(lambda sample: sample["step"].sum())[2] == 5
 
 
-@pytest.mark.parametrize("offsets", [{}, {"step": []}, {"step": 3}, {"step": [0.1]}, {"other": [0]}, ["step"]])
+@pytest.mark.parametrize(
+    "offsets", [{}, {"step": []}, {"step": 3}, {"step": [0.1]}, {"step": [2**63]}, {"other": [0]}, ["step"]]
+)
 def test_bad_offsets_are_refused(steps, offsets):
     with pytest.raises(anyrec.UsageError):
         steps.windows(offsets)

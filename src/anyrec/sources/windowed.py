@@ -20,6 +20,8 @@ from anyrec.threads import Pool
 
 Offsets = tuple[int, ...]
 
+FAR = 1 << 62  # no position can be added to this
+
 
 class Windowed(View):
     """A source in which some fields hold the values of several steps, and have a `FIELD_padding` beside them."""
@@ -87,9 +89,13 @@ def checked_offsets(offsets: Any) -> dict[str, Offsets]:
     """Return the caller's offsets as tuples."""
     if isinstance(offsets, Mapping) and offsets and all(isinstance(own, Iterable) for own in offsets.values()):
         found = {name: tuple(own) for name, own in offsets.items()}
-        if all(own and all(isinstance(offset, Integral) for offset in own) for own in found.values()):
+        if all(own and all(map(_is_offset, own)) for own in found.values()):
             return {name: tuple(map(int, own)) for name, own in found.items()}
     raise UsageError(f'windows takes whole numbers of steps by field, such as {{"image": [-1, 0]}}, not {offsets!r}')
+
+
+def _is_offset(value: Any) -> bool:
+    return isinstance(value, Integral) and abs(int(value)) < FAR
 
 
 def _bytes_of(source: Source, name: str) -> int:
