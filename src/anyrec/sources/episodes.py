@@ -75,15 +75,19 @@ class Steps(View):
         runs = list(map(slice, steps.tolist(), (steps + np.diff(starts, append=len(rows))).tolist()))
         numbers = (begins.cumsum() - 1)[places]  # each position's run
         within = places - starts[numbers]
-        cuts = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(positions)]
+        slots: list[list[slice]] = [[] for _ in runs]  # the stretches of the batch that each run fills
+        for start, end in pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(positions)]):
+            slots[numbers[start]].append(slice(start, end))
         for name in set(names) - set(whole):
-            pieces = list(map(partial(self._piece, name), episodes, self._values(name, episodes, pool), runs))
-            if not _is_fixed(self.schema[name]) or len({piece.dtype for piece in pieces}) > 1:
-                columns[name] = picked(joined(pieces), places)
+            values = self._values(name, episodes, pool)
+            pieces = map(partial(self._piece, name), episodes, values, runs)  # one at a time, for the processor's cache
+            if not _is_fixed(self.schema[name]) or len({value.dtype for value in values}) > 1:
+                columns[name] = picked(joined(list(pieces)), places)
                 continue
-            out = columns[name] = pool.empty((len(positions), *pieces[0].shape[1:]), pieces[0].dtype)
-            for start, end in pairwise(cuts):
-                pieces[numbers[start]].take(within[start:end], 0, out[start:end], "clip")
+            out = columns[name] = pool.empty((len(positions), *values[0].shape[1:]), values[0].dtype)
+            for piece, stretches in zip(pieces, slots, strict=True):
+                for stretch in stretches:
+                    piece.take(within[stretch], 0, out[stretch], "clip")
         return {name: columns[name] for name in names}
 
     def _piece(self, name: str, episode: int, value: Any, run: slice) -> Any:
