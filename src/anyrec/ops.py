@@ -612,6 +612,8 @@ class Apply:
 class Views:
     """Decode a field once, and give it as a list with a batch for each view. It is the field's last op.
 
+    As the only op of a sound or a video, it decodes each view's own part.
+
     Args:
         *views: For each view, an op or a list of ops. Each draws random numbers of its own.
 

@@ -15,6 +15,7 @@ from anyrec.storage.stretch import Stretch, stream_of
 from anyrec.threads import SERIAL
 from tests.helpers import cli, picture_file
 from tests.recording_files import hub_file, sound_file, tree, video_file, wave
+from tests.video_files import all_frames, video
 
 containers = pytest.mark.parametrize("kind", ["folder", "tar", "zip"])
 WORDS = {
@@ -195,6 +196,38 @@ def test_verify_says_what_it_could_not_decode(tmp_path, monkeypatch):
     assert "anyrec[video]" in videos
 
 
+def test_a_file_of_sound_alone_is_bad_only_as_a_video(tmp_path):
+    av = pytest.importorskip("av")
+    with av.open(tmp_path / "0.mp4", "w") as file:
+        track = file.add_stream("aac", 8000)
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 4000), "float32"), "fltp", "mono")
+        silence.rate = 8000
+        file.mux(track.encode(silence) + track.encode())
+    report = anyrec.verify(tmp_path)
+    assert report.ok and "only sound" in report.unchecked[0]
+    assert "no video" in anyrec.verify(tmp_path, roles={"mp4": "video"}).findings[0]["problem"]
+
+
+@pytest.mark.parametrize("muxing", [{}, {"movflags": "frag_keyframe+empty_moov"}])
+def test_a_clip_of_a_long_mp4_reads_little_of_it(tmp_path, muxing, monkeypatch):
+    pytest.importorskip("av")
+    frames = np.random.default_rng(0).integers(0, 256, (200, 128, 128, 3), np.uint8)
+    data = video(frames, muxing=muxing, qp="0", preset="ultrafast", g="25")
+    ds = anyrec.open(tree(tmp_path, "folder", {"0.mp4": data}))
+    sizes = sizes_read(monkeypatch)
+    (batch,) = anyrec.Loader(ds, batch_size=1, ops={"mp4": ops.Frames(2, at="center")})
+    assert 0 < sum(sizes) < len(data) / 2
+    np.testing.assert_array_equal(batch["mp4"][0], all_frames(data)[99:101])
+
+
+def sizes_read(monkeypatch):
+    sizes = []
+    read_many, read_into = LocalFile.read_many, LocalFile.read_into
+    monkeypatch.setattr(LocalFile, "read_many", lambda *given: sizes.extend(given[2]) or read_many(*given))
+    monkeypatch.setattr(LocalFile, "read_into", lambda *given: sizes.append(given[2]) or read_into(*given))
+    return sizes
+
+
 def test_a_look_at_the_samples_decodes_no_recording(tmp_path):
     path = tree(tmp_path, "folder", {"0.wav": sound_file(0)[:20], "1.wav": sound_file(1)})
     assert "20 bytes of audio/wav" in str(cli("info", path, "--roles", "wav=audio"))
@@ -206,10 +239,7 @@ def test_a_look_at_the_samples_decodes_no_recording(tmp_path):
 def test_a_span_of_a_long_file_reads_little_of_it(tmp_path, kind, monkeypatch):
     path = tree(tmp_path, kind, {"0.wav": sound_file(0, length=2_000_000)})
     ds = anyrec.open(path, checksums=kind != "zip")
-    sizes = []
-    read_many, read_into = LocalFile.read_many, LocalFile.read_into
-    monkeypatch.setattr(LocalFile, "read_many", lambda *given: sizes.extend(given[2]) or read_many(*given))
-    monkeypatch.setattr(LocalFile, "read_into", lambda *given: sizes.append(given[2]) or read_into(*given))
+    sizes = sizes_read(monkeypatch)
     (batch,) = anyrec.Loader(ds, batch_size=1, ops={"wav": ops.RandomSpan(1000)})
     assert 0 < sum(sizes) < 500_000
     assert (np.asarray(batch["wav"]) * 32768).astype(np.int16).tobytes() in wave(0, 2_000_000).tobytes()

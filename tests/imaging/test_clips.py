@@ -165,6 +165,35 @@ def test_frames_says_that_bytes_are_a_video(wrap):
     np.testing.assert_array_equal(batch["clip"], all_frames(made("h264"))[np.array(batch["action"])])
 
 
+@pytest.mark.parametrize("roles", [{}, {"clip": "video"}])
+def test_each_view_decodes_its_own_frames(roles, monkeypatch):
+    whole = all_frames(made("h264"))
+    monkeypatch.setattr(codec, "MAX_CLIP_BYTES", whole[:4].nbytes)
+    ds = anyrec.Dataset(Values(1, clip=made("h264"))).with_roles(**roles)
+    (batch,) = anyrec.Loader(ds, 1, ops={"clip": ops.Views(ops.Frames(2, at="spread"), ops.Frames(1, at="center"))})
+    np.testing.assert_array_equal(np.concatenate(batch["clip"], axis=1)[0], whole[[10, 30, 19]])
+
+
+def test_labels_for_each_frame_share_only_frames():
+    ds = anyrec.Dataset(Values(2, clip=made("h264"), action=np.arange(40)))
+    with pytest.raises(anyrec.UsageError, match="Give Frames to the whole group"):
+        anyrec.Loader(ds, 2, ops={("clip", "action"): [ops.Frames(3), ops.CenterCrop(8)]})
+    (batch,) = anyrec.Loader(ds, 2, ops={("clip", "action"): ops.Frames(3), "clip": ops.RandomFlip(1)})
+    np.testing.assert_array_equal(batch["clip"], all_frames(made("h264"))[batch["action"], :, ::-1])
+
+
+def test_a_crop_of_a_file_says_what_it_lacks():
+    with pytest.raises(anyrec.UsageError, match="video/mp4.*Frames"):
+        anyrec.Loader(anyrec.Dataset(Values(1, clip=made("h264"))), 1, ops={"clip": ops.CenterCrop(8)})
+
+
+def test_an_index_that_lacks_frames_is_an_error():
+    data = made("h264")
+    at = data.index(b"stsc") + 16
+    with pytest.raises(anyrec.DataError, match="only 7 of its 40 frames"):
+        Video(data[:at] + struct.pack(">I", 7) + data[at + 4 :]).read()
+
+
 def test_a_path_is_not_followed():
     with pytest.raises(anyrec.DataError, match="sample 0.*only a path"):
         clips({"bytes": None, "path": "a.mp4"}, ops.Frames(1))

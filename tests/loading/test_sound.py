@@ -11,7 +11,7 @@ import soxr
 
 import anyrec
 from anyrec import Loader
-from anyrec.ops import RandomSpan, Resample
+from anyrec.ops import RandomSpan, Resample, Views
 from anyrec.samplers import Buckets
 from tests.example_files import write_speech
 
@@ -148,6 +148,28 @@ def test_a_batch_never_mixes_rates(stored):
     ds = stored(encoded(900, 8000), encoded(900, 16000))
     with pytest.raises(anyrec.UsageError, match=r"8000 Hz .* and 16000 Hz .*Resample"):
         loaded(ds, RandomSpan(100), on_error="skip")
+    with pytest.raises(anyrec.UsageError, match="8000 Hz"):
+        loaded(ds, Views(Resample(8000), RandomSpan(100)))
+    with pytest.raises(anyrec.UsageError, match="8000 Hz"):
+        ds.with_roles(audio="audio").read([0, 1])
+
+
+@pytest.mark.parametrize("roles", [{}, {"audio": "audio"}])
+def test_each_view_decodes_its_own_span(stored, roles):
+    data = encoded(9000)
+    ds = stored(data).with_roles(**roles)
+    slow, fast = loaded(ds, Views([Resample(8000), RandomSpan(100), lambda wave, rng: -wave], RandomSpan(200)))
+    start_of(-slow[0], decoded(data, 8000))
+    start_of(fast[0], decoded(data))
+
+
+@pytest.mark.parametrize("count", [100, 4096, 5000, 600_000])
+def test_a_flac_that_was_written_into_a_pipe(stored, count):
+    data = encoded(count, kind="flac")
+    piped = data[:22] + bytes(4) + data[26:]
+    np.testing.assert_array_equal(loaded(stored(piped), Resample(16000))[0], decoded(data))
+    with pytest.raises(anyrec.DataError, match="cut short"):
+        loaded(stored(piped[:-9]), RandomSpan(10))
 
 
 @pytest.mark.parametrize("kind", KINDS)

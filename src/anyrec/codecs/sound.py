@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from anyrec.codecs.limits import MAX_SOUND_LENGTH, MAX_SOUND_VALUES
-from anyrec.codecs.sound_files import CUT, Mp3, ogg_tail, whole_wav
+from anyrec.codecs.sound_files import CUT, Mp3, ogg_tail, whole_flac, whole_wav
 from anyrec.errors import DataError, UsageError, wrap_parse_errors
 from anyrec.ops import RATES, Resample
 from anyrec.schema import Array, Lazy
@@ -65,10 +65,7 @@ class Span(Lazy):
             self._open(stream_of(data))
         self.rate: int = self._file.samplerate
         if self.rate not in RATES or self._frames > MAX_SOUND_LENGTH:
-            raise DataError(
-                f"the header states {self._frames:,} samples at {self.rate} Hz, which is past the limits. "
-                "If the file was written into a pipe, encode it anew"
-            )
+            raise DataError(f"the header states {self._frames:,} samples at {self.rate} Hz, which is past the limits")
         self._start = 0
         self.length = self._stop = self._frames  # the stop is the sound's, after which the span has zeros
         self._resample: Resample | None = None
@@ -86,6 +83,8 @@ class Span(Lazy):
             stream = io.BytesIO(stream.read())
         if self._kind == "wav":
             stream = whole_wav(stream)
+        if self._kind == "flac":
+            stream = whole_flac(stream)
         if self._kind == "ogg":
             self._tail = ogg_tail(stream)
         self._file = _opened(stream)

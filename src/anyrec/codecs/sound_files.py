@@ -12,6 +12,9 @@ CUT = "the sound file is cut short or damaged"
 STREAMED_SIZES = range(0x7FFFEF00, 0x80000001)  # what sox and arecord write into a pipe; FFmpeg writes UNKNOWN_SIZE
 UNKNOWN_SIZE = 0xFFFFFFFF
 MP3_IN_WAV = b"\x55\0"
+FLAC_LENGTHS = 1 << 36
+FLAC_FRAME = 1 << 18  # bytes, of 8 channels of 24 bits in the blocks that encoders choose
+FLAC_BLOCKS = (0, 192, 576, 1152, 2304, 4608, 0, 0, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
 OGG_PAGE = 65_307  # bytes, at most
 VORBIS_BLOCK = 8192  # samples, at most
 MP3_FRAME = 1441  # bytes, at most
@@ -42,6 +45,37 @@ def whole_wav(stream: BinaryIO) -> BinaryIO:
     if not is_streamed and start + (long_size or size) > end:
         raise DataError(f"{CUT}: it states {long_size or size:,} bytes of samples, and has {end - start:,}")
     return stream
+
+
+def whole_flac(stream: BinaryIO) -> BinaryIO:
+    """Return a stream that states its length. A file that was written into a pipe tells it only by its last frame."""
+    head = stream.read(26)
+    if int.from_bytes(head[21:]) % FLAC_LENGTHS:
+        return stream
+    data = head + stream.read()
+    frame = _last_flac_frame(data)
+    # The frame's number is coded as in UTF-8. After it may stand a size that has no code of its own.
+    ones = 8 - (frame[4] ^ 0xFF).bit_length()
+    after = 4 + max(1, ones)
+    number = frame[4] & 0x7F >> ones
+    for byte in frame[5:after]:
+        number = number << 6 | byte & 0x3F
+    code = frame[2] >> 4
+    size = FLAC_BLOCKS[code] or int.from_bytes(frame[after : after + code - 5]) + 1
+    stated = int.from_bytes(head[21:]) + number * int.from_bytes(head[10:12]) + size
+    return io.BytesIO(head[:21] + stated.to_bytes(5) + data[26:])
+
+
+def _last_flac_frame(data: bytes) -> bytes:
+    """Run the frames' checksum backwards from the end, until it comes to its first state at a frame's mark."""
+    state = 0
+    for at in reversed(range(len(data))[-FLAC_FRAME:]):
+        for _ in range(8):
+            state = state >> 1 ^ 0xC002 * (state & 1)
+        state ^= data[at] << 8
+        if not state and data.startswith(b"\xff\xf8", at):
+            return data[at:]
+    raise DataError(f"{CUT}: it states no length, and ends with no whole frame")
 
 
 def ogg_tail(stream: BinaryIO) -> int:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from anyrec.codecs.limits import MAX_CLIP_BYTES, MAX_FRAMES, MAX_PIXELS
-from anyrec.codecs.video_files import demuxer_of
+from anyrec.codecs.video_files import Hollow, layout_of
 from anyrec.errors import DataError, UsageError, wrap_parse_errors
 from anyrec.schema import Array, Lazy
 from anyrec.storage.stretch import Stretch, stream_of
@@ -24,6 +24,10 @@ OPENING = {"probesize": "32", "codec_whitelist": "none", "fflags": "-genpts", "p
 DECODING = {"err_detect": "crccheck+explode", "strict": "strict", "max_pixels": str(MAX_PIXELS)}
 # The codecs whose packets each show one frame, if they have this size. A smaller one of MPEG-4 may say "not coded".
 LEAST_PACKET = {"h264": 1, "hevc": 1, "vp9": 1, "av1": 1, "mjpeg": 1, "prores": 1, "ffv1": 1, "mpeg4": 20}
+
+
+class OnlySoundError(DataError):
+    """A container of videos holds sound alone."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Reel:
     def __init__(self, data: bytes | Stretch) -> None:
         self._data = data
         with wrap_parse_errors("the video"):
-            self._demuxer = demuxer_of(stream_of(data))
+            self._demuxer, self._edges = layout_of(stream_of(data))
             self._is_timed = self._scan()
             self.count = len(self._shown)
             if not self._is_timed:
@@ -74,16 +78,25 @@ class Reel:
             raise DataError("the video has no frames")
 
     @contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self, *, hollow: bool = False, **options: str) -> Iterator[Any]:
+        """Yield the track. An MP4's index tells all about its packets but their bytes, which `hollow` leaves unread."""
         try:
             import av
         except ImportError:
             raise UsageError("videos need PyAV; run: pip install 'anyrec[video]'") from None
 
-        with av.open(stream_of(self._data), "r", self._demuxer, None, OPENING, metadata_errors="ignore") as file:
+        stream: Any = stream_of(self._data)
+        if hollow and self._edges:
+            stream = Hollow(stream, self._edges)
+            options["fflags"] = "-genpts+noparse"
+        with av.open(stream, "r", self._demuxer, None, OPENING | options, metadata_errors="ignore") as file:
             tracks = [track for track in file.streams.video if not track.disposition & track.disposition.attached_pic]
+            if not tracks and file.streams.audio:
+                raise OnlySoundError("the file has sound but no video")
             if not tracks or not tracks[0].codec_context:
                 raise DataError("the file has no video that FFmpeg can decode")
+            for other in set(file.streams) - {tracks[0]}:
+                other.discard = av.stream.Discard.all
             decoder = tracks[0].codec_context
             decoder.thread_count = 1  # the loader has the threads, and FFmpeg's would not survive a fork
             decoder.options = dict(DECODING)
@@ -95,7 +108,7 @@ class Reel:
         self._keys: list[int] = []
         self._shown: list[int] = []  # which leaves out what an edit list hides
         sizes: list[int] = []
-        with self._opened() as track:
+        with self._opened(hollow=True) as track:
             for packet in _packets(track):
                 if len(sizes) == MAX_FRAMES:
                     raise DataError(f"the video is past the limit of {MAX_FRAMES:,} frames")
@@ -105,8 +118,8 @@ class Reel:
                     self._keys.append(packet.pts)
                 if not packet.is_discard:
                     self._shown.append(packet.pts)
-            if self._demuxer == "mov" and len(sizes) < len(track.index_entries):
-                raise DataError(f"the video has only {len(sizes)} of its {len(track.index_entries)} frames")
+            if self._demuxer == "mov":
+                self._check_index(track, len(sizes))
             least = LEAST_PACKET.get(track.codec_context.codec.canonical_name)
         if not (least and self._keys and self._shown) or None in self._places or len(self._places) < len(sizes):
             return False
@@ -114,6 +127,14 @@ class Reel:
         self._is_reordered = list(self._places) != sorted(self._places)
         self._shown.sort()
         return min(sizes) >= least and self._places[self._keys[0]] == 0 and self._keys[0] <= self._shown[0]
+
+    def _check_index(self, track: Any, found: int) -> None:
+        stated = len(track.index_entries)
+        if found == stated < track.frames:  # which is in order if an edit list leaves the others out
+            with self._opened(hollow=True, ignore_editlist="1") as unedited:
+                found, stated = len(unedited.index_entries), unedited.frames
+        if found < stated:
+            raise DataError(f"the video has only {found} of its {stated} frames")
 
     def frames(self, numbers: Iterable[int]) -> Iterator[tuple[int, Frame]]:
         """Yield these frames with their numbers. One may come twice, and none is sure to be sound before the end."""

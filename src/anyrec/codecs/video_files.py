@@ -1,6 +1,7 @@
 """Tells the container of a video, and checks that it is whole. FFmpeg passes over cuts and holes in silence."""
 
 import io
+from bisect import bisect_right
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
@@ -55,25 +56,50 @@ _CONTAINERS: dict[bytes, tuple[str, Callable[[bytes], Element | None]]] = {
 }
 
 
-def demuxer_of(stream: BinaryIO) -> str:
-    """Return FFmpeg's name for the container. It is never left to guess, since its playlists open other files."""
+class Hollow:
+    """A file with zeros in some ranges, which are not read."""
+
+    def __init__(self, stream: BinaryIO, edges: list[int]) -> None:
+        self._stream = stream
+        self._edges = edges  # each range's start and end, in order
+        self.seek = stream.seek
+        self.tell = stream.tell
+
+    def read(self, size: int) -> bytes:
+        """Return up to this many bytes."""
+        at = self.tell()
+        passed = bisect_right(self._edges, at)
+        if passed % 2 == 0:
+            return self._stream.read(size)
+        return bytes(self.seek(min(at + size, self._edges[passed])) - at)
+
+
+def layout_of(stream: BinaryIO) -> tuple[str, list[int]]:
+    """Return FFmpeg's name for the container, and the edges of an MP4's boxes of packets.
+
+    FFmpeg is never left to guess the container, since its playlists open other files.
+    """
     size = stream.seek(0, io.SEEK_END)
     stream.seek(0)
     name, parse = _CONTAINERS.get(stream.read(4), ("mov", _box))
     at = 0
+    edges: list[int] = []
     promised = 1  # where the lists so far end; other programs append their own data behind that
     while at < size:
         stream.seek(at)
-        element = parse(stream.read(16).ljust(16, b"\0"))
+        head = stream.read(16).ljust(16, b"\0")
+        element = parse(head)
         if element is None and at >= promised:
             break
         if element is None or at + element.size + element.body > size:
             raise DataError(f"the video is cut short or damaged at byte {at}, or is no MP4, MOV, MKV, WebM or AVI")
         at += element.size
+        if name == "mov" and head[4:8] == b"mdat" and element.body > 8:
+            edges += [at + 8, at + element.body]  # a size of 64 bits may stand first
         if not element.is_list:
             at += element.body
         elif element.body:
             promised = max(promised, at + element.body)
         else:
             promised = size
-    return name
+    return name, edges

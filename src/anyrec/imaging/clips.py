@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from anyrec.codecs.recordings import ONLY_A_PATH
+from anyrec.codecs.sound import file_of
 from anyrec.codecs.video import Frame, Look, Reel, Video, empty_clip
 from anyrec.errors import DataError
 from anyrec.imaging.canvas import Box, Canvas, Part, fitting
@@ -30,10 +32,9 @@ class Clip(Stack):
     def __init__(self, file: Any, guess: Callable[[int], Sequence[int] | None]) -> None:
         if isinstance(file, Video):
             file = file.data
-        elif isinstance(file, dict):
-            file = file["bytes"]
+        file = file_of(file)
         if file is None:
-            raise DataError("a video is only a path, and anyrec reads no other files for it; embed the videos' bytes")
+            raise DataError(ONLY_A_PATH)
         self._reel = Reel(file)
         # Only a decoded frame tells the size and the rotation, so the work begins with one that is needed anyway.
         self._guessed = set(guess(self._reel.count) or ()) & set(range(self._reel.count)) or {0}

@@ -14,12 +14,12 @@ from anyrec.imaging.clips import Clip, is_file
 from anyrec.imaging.jpeg import decode_alike, plain_jpeg
 from anyrec.imaging.moving import Instances, Plan, rows_of
 from anyrec.imaging.shapes import pixel_role, size_of, taken_as
-from anyrec.imaging.spans import with_sound_op
+from anyrec.imaging.spans import check_one_rate, with_sound_op
 from anyrec.imaging.stacking import Slots
 from anyrec.imaging.stacks import Stack, is_stack_of_images, leading_axes, plane_of
 from anyrec.imaging.user_functions import call_seeded
 from anyrec.imaging.values import AsPixels, Normalized, as_pillow, as_pixels, without_pillow
-from anyrec.ops import Apply, CropResize, Frames, Normalize, Op, SoundOp
+from anyrec.ops import Apply, CropResize, Frames, Normalize, Op, RandomSpan, Resample, SoundOp
 from anyrec.roles import STACKS, Role
 from anyrec.schema import UNDECODED, Absent, Column, DecodeOptions, Field, Lazy, MemberPath, Picture, Region
 from anyrec.threads import SERIAL, Pool
@@ -91,6 +91,9 @@ class ColumnDecoder:
             self._decode_slice(range(len(self.values)))
         else:
             pool.map(self._decode_slice, pool.slices(len(self.values), MAX_IN_TASK))
+        kinds = {type(seeded.op) for seeded in self.ops}
+        if (self._role == "audio" or RandomSpan in kinds) and Resample not in kinds:
+            check_one_rate(self.name, self.values, self.location)
         return self._slots.column()
 
     def _is_light(self) -> bool:

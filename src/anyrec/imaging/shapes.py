@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from anyrec.codecs.images import MAX_CHANNELS, describe
+from anyrec.codecs.recordings import recording_type
 from anyrec.errors import DataError, UsageError
 from anyrec.layouts.names import TARGET_FIELDS
 from anyrec.roles import STACKS, Role
@@ -76,6 +77,11 @@ def taken_as(name: str, role: Role | None, value: Any) -> Role:
         role = pixel_role(value)
     if role and has_pixels(value):
         return role
+    if recording_type(value)[1]:
+        raise UsageError(
+            f"{name!r} holds files of {recording_type(value)[1]}. A sound takes Resample and RandomSpan; "
+            f"a video takes the image ops together with Frames, or after ds.with_roles(**{{{name!r}: 'video'}})"
+        )
     found = f"of type {type(value).__name__}"
     if isinstance(value, np.ndarray):
         found = f"{value.dtype} {list(value.shape)}"

@@ -45,4 +45,4 @@ def check_one_rate(name: str, values: Column, location: Callable[[int], str]) ->
     rates = {Span(value).rate: at for at, value in enumerate(values) if file_of(value)}
     if len(rates) > 1:
         found = " and ".join(f"{rate} Hz ({location(at)})" for rate, at in rates.items())
-        raise UsageError(f"{name!r} has sounds of {found} in one batch; begin its ops with ops.Resample({min(rates)})")
+        raise UsageError(f"{name!r} has sounds of {found} in one batch; load it with ops.Resample({min(rates)})")

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 import numpy as np
 
 from anyrec.codecs.images import owned
+from anyrec.codecs.sound import file_of
 from anyrec.errors import DataError, RefusedError, UsageError
-from anyrec.imaging.spans import check_one_rate
 from anyrec.imaging.stacking import stack
 from anyrec.imaging.user_functions import UserFunction, call_seeded, seeded_by
 from anyrec.imaging.values import without_pillow
@@ -166,7 +166,7 @@ def _padded_column(name: str, column: Column, fill: Any, axis: int) -> tuple[Col
         found = sorted({f"{array.dtype} {list(array.shape)}" for array in shaped})[:3]
         raise UsageError(
             f"pad needs numbers that differ only in their {('first', 'last')[axis]} axis, but {name!r} has {found}. "
-            "{'value': 0, 'axis': -1} fills the last, and ops.Resample(rate, mono=True) gives sounds one channel"
+            f"{{'value': 0, 'axis': {-1 - axis}}} fills the other end, and ops.Resample(rate, mono=True) gives sounds one channel"
         )
     dtype = np.result_type(*{array.dtype for array in shaped})
     with np.errstate(invalid="ignore"):
@@ -285,14 +285,14 @@ class BatchBuilder:
 
     def _decode(self, plan: BatchPlan, positions: Array, pool: Pool, fetched: Columns | None = None) -> Columns:
         columns = self._fetch(plan, positions, pool, fetched)
-        batch = self._run(self.groups.shared(), columns, plan, positions, pool)
-        for name in self.groups.at_own_rate & columns.keys():
-            check_one_rate(name, columns[name], lambda at: self.source.location(positions[at]))
+        files = {name for name in self.groups.parted & columns.keys() if any(map(file_of, columns[name]))}
+        others = {name: column for name, column in columns.items() if name not in files}
+        batch = columns | self._run(self.groups.shared(), others, plan, positions, pool)
         views: dict[str, list[Any]] = {}
         for fields, numbers in self.groups.views():
             given = _with_gaps({name: batch[name] for name in fields & batch.keys()}, columns)
-            if self.groups.functions.keys() & numbers:
-                given = copy.deepcopy(given)  # a function may write to what it gets
+            if self.groups.functions.keys() & numbers:  # a function may write to what it gets
+                given |= copy.deepcopy({name: given[name] for name in given.keys() - files})
             for name, column in self._run(numbers, given, plan, positions, pool).items():
                 views.setdefault(name, []).append(column)
         return batch | views

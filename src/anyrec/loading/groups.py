@@ -18,7 +18,7 @@ from anyrec.imaging.user_functions import UserFunction
 from anyrec.imaging.values import as_pixels
 from anyrec.layouts.names import TARGET_FIELDS
 from anyrec.lazy import cached_property
-from anyrec.ops import Apply, Frames, Normalize, Op, Resample, Resize, SoundOp, Views
+from anyrec.ops import Apply, Frames, Normalize, Op, Resize, SoundOp, Views
 from anyrec.order import uniform
 from anyrec.roles import STACKS, Boxes, Points, Role
 from anyrec.schema import Absent, Array, Picture, Region, evenly_spaced
@@ -56,8 +56,10 @@ class OpGroups:
         self.lazy = [name for name in self._schema if isinstance(next(iter(self._ops_of(name)), None), Op | SoundOp)]
         self.sounds = {name for fields, op in self._entries if isinstance(op, SoundOp) for name in fields}
         self.sounds |= {name for name, field in self._schema.items() if field.role == "audio"}
-        self.at_own_rate = {name for name in self.sounds if Resample not in map(type, self._ops_of(name))}
         self.layouts = self._layouts()
+        viewed = {name for group in self._views for name in group}
+        begun = {name for number in self.shared() for name in self._entries[number][0]}
+        self.parted = (self.sounds | self.layouts.keys()) & (viewed - begun)  # each view decodes its own part of a file
         self._movers: dict[tuple[str, ...], Mover] = {}
         self._left_behind: tuple[str, ...] = ()  # by an Apply that changes the size
         self._moving: set[int] = set()  # the numbers of other libraries' geometric transforms
@@ -224,6 +226,11 @@ class OpGroups:
                 continue
             if name in self.layouts and not isinstance(value, np.ndarray | Picture):
                 continue  # a file, which only decoding can judge
+            if Frames in map(type, self._ops_of(name)) and np.ndim(value) == 1:
+                raise UsageError(
+                    f"{name!r} can follow a clip's frames, but has no pixels. Give Frames to the whole group, and "
+                    f"the image ops to the others, as in ops={{(VIDEO, {name!r}): Frames(...), VIDEO: [...]}}"
+                )
             value = self._plane(name, value)
             taken = taken_as(name, role, value)
             blends = any(

@@ -5,7 +5,7 @@ from typing import Any
 
 from anyrec.codecs.recordings import DECODERS, as_recording, recording_type
 from anyrec.codecs.sound import Sound, Span
-from anyrec.codecs.video import Video
+from anyrec.codecs.video import OnlySoundError, Video
 from anyrec.errors import DataError, with_location
 from anyrec.schema import Array, Columns, Lazy
 from anyrec.sources.base import Fields, Source, View
@@ -52,7 +52,12 @@ class Played(View):
         elif isinstance(recording, Video) and not find_spec("av"):
             self.unchecked.add(f"the videos in {name!r} were not decoded; pip install 'anyrec[video]' for that")
         elif isinstance(recording, Video):
-            recording.check()
+            try:
+                recording.check()
+            except OnlySoundError:
+                if name in self._given:
+                    raise
+                self.unchecked.add(f"files in {name!r} with only sound were not decoded; the role 'video' lists them")
         elif isinstance(recording, Sound):
             _read_through(recording)
         elif isinstance(recording, Lazy):
