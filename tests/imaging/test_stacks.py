@@ -141,3 +141,12 @@ def test_an_image_is_no_stack(op):
 def test_planes_without_a_role_are_refused():
     with pytest.raises(anyrec.UsageError, match="x='volume'"):
         batch({"x": VOLUMES}, {"x": ops.RandomFlip()})
+
+
+def test_channels_first_are_cropped_by_the_role_that_the_error_names():
+    planes = np.random.default_rng(0).random((3, 16, 16))
+    ds = anyrec.Dataset.from_sequence([{"x": planes}])
+    with pytest.raises(anyrec.UsageError, match="x='volume'"):
+        anyrec.Loader(ds, 1, ops={"x": ops.CenterCrop(8)})
+    (batch,) = anyrec.Loader(ds.with_roles(x="volume"), 1, ops={"x": ops.CenterCrop(8)})
+    np.testing.assert_array_equal(batch["x"][0], planes[:, 4:12, 4:12])

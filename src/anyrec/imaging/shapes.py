@@ -87,7 +87,8 @@ def taken_as(name: str, role: Role | None, value: Any) -> Role:
         found = f"{value.dtype} {list(value.shape)}"
     raise UsageError(
         f"the built-in ops take an image or a mask, [H, W] or [H, W, C] with up to {MAX_CHANNELS} channels, but "
-        f"{name!r} is {found}. Use a callable fn(value, rng), or say what it is, as in {role_call(name, value)}"
+        f"{name!r} is {found}. Use a callable fn(value, rng), or say what it is, as in {role_call(name, value)}. "
+        "A 'volume' is [D, H, W] or [C, H, W]; patches(size, axes=...) cuts along any axes"
     )
 
 
@@ -105,7 +106,7 @@ def role_call(name: str, value: Any) -> str:
         role = "'instances'"
     elif array.ndim == 4 and array.shape[-1] == 3:
         role = "'video'"
-    elif array.ndim in (3, 4) and min(array.shape[:3]) >= SMALLEST_SIDE:
+    elif array.ndim in (3, 4) and min(array.shape[1:3]) >= SMALLEST_SIDE:
         role = "'volume'"
     if name.isidentifier():
         return f"ds.with_roles({name}={role})"
