@@ -299,19 +299,25 @@ class Dataset(_Base):
             return self.steps(*names).windows(steps)
         return Dataset(Windowed(self.source, steps.items(), self._episode_codes(within)))
 
-    def steps(self, field: str, *others: str) -> "Dataset":
+    def steps(self, field: str, *others: str, whole: Sequence[str] | None = None) -> "Dataset":
         """Return a view that takes each sample for an episode, and its rows for the new samples.
 
         Args:
             field: A field with a row for each step. Those that are as long in every sample are cut too.
             *others: Fields that must be as long.
+            whole: Fields that are never cut. It must be given, even if empty, where the shapes leave a doubt.
 
         Example:
             >>> runs = anyrec.Dataset.from_sequence([{"x": np.arange(n), "run": n} for n in (1, 2)])
             >>> list(runs.steps("x"))
             [{'x': 0, 'run': 1}, {'x': 0, 'run': 2}, {'x': 1, 'run': 2}]
         """
-        return Dataset(Steps(self.source, self._known([field, *others])))
+        counted = self._known([field, *others])
+        if whole is not None:
+            if isinstance(whole, str) or set(whole) & set(counted):
+                raise UsageError(f"whole is a list of fields other than {counted}, not {whole!r}")
+            whole = tuple(self._known(sorted(whole)))
+        return Dataset(Steps(self.source, counted, whole))
 
     def episodes(self, within: str | Array | None = None) -> Array:
         """Return the number of each step's episode, as `split` takes it for `groups`.

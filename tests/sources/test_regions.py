@@ -246,7 +246,7 @@ def test_pictures_of_different_sizes_give_patches_that_belong_to_the_caller(tmp_
         ({"x": values(20, 20)}, (0,), "size is a whole number"),
         ({"x": values(20, 20)}, ((),), "size is a whole number"),
         ({"x": values(20, 20)}, (8, (1, 2, 3)), "stride is a whole number"),
-        ({"x": values(20, 20), "corner": values(2)}, (8,), "without a field 'corner'"),
+        ({"x": values(20, 20), "corner": values(2)}, (8,), "adds a field 'corner'"),
     ],
 )
 def test_unclear_patches_are_refused(variables, arguments, message, tmp_path):

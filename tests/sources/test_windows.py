@@ -14,7 +14,7 @@ from anyrec import ops
 from anyrec.imaging import series
 from tests.array_files import write_h5
 from tests.example_files import write_demonstrations
-from tests.helpers import ROOT, assert_same, encoded, palette_picture, picture_file, pixels, write
+from tests.helpers import ROOT, assert_same, encoded, palette_picture, picture_file, pixels, write, write_lmdb
 
 LENGTHS = [5, 1, 7, 4]
 OFFSETS = {"step": [-2, 0, 3]}
@@ -338,3 +338,55 @@ def test_shuffled_blocks_give_every_window_once(robomimic, steps):
             assert_same(batch, ds.read(positions))
             seen += positions.tolist()
         assert sorted(seen) == list(range(len(ds)))
+
+
+def test_a_field_that_may_be_as_long_by_chance_must_be_settled(tmp_path):
+    episode = {"act": noise(0, 4, 7), "pose": noise(1, 4, 4), "reward": noise(2, 4)}
+    arrays = {f"demo_{at}/{name}": values for at in range(3) for name, values in episode.items()}
+    ds = anyrec.open(write_h5(tmp_path / "a.h5", arrays))
+    with pytest.raises(anyrec.UsageError, match="'pose', 'reward'.*whole="):
+        ds.windows({"act": [0, 1]})
+    sample = pickle.loads(pickle.dumps(ds.steps("act", whole=["pose"]).windows({"act": [0, 1]})))[1]
+    assert_same(sample["pose"], episode["pose"])
+    assert sample["reward"] == episode["reward"][1]
+    assert_same(ds.steps("act", whole=[])[1]["pose"], episode["pose"][1])
+    for whole in ("pose", ["act"], ["nothing"]):
+        with pytest.raises(anyrec.UsageError):
+            ds.steps("act", whole=whole)
+
+
+def test_a_field_that_is_too_short_in_one_episode_does_not_turn_constant():
+    episodes = [{"act": np.zeros((n, 2)), "pose": np.eye(4), "reward": np.zeros(min(n, 5))} for n in (4, 5, 6)]
+    with pytest.raises(anyrec.UsageError, match=r"\['reward'\]"):
+        anyrec.Dataset.from_sequence(episodes).steps("act")
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_windows_keep_a_field_that_the_schema_lacks(is_stored, tmp_path):
+    samples = [{"step": at} for at in range(500)]
+    samples[101]["rare"] = 7
+    ds = anyrec.Dataset.from_sequence(samples)
+    if is_stored:
+        records = {b"%04d" % at: pickle.dumps(sample) for at, sample in enumerate(samples)}
+        ds = anyrec.open(write_lmdb(tmp_path / "a.lmdb", records))
+    assert "rare" not in ds.schema
+    windows = list(ds.windows({"step": [0, 1]}))
+    assert [at for at, sample in enumerate(windows) if "rare" in sample] == [101]
+    assert windows[101]["step"].tolist() == [101, 102]
+
+
+def test_the_slices_of_a_volume_are_images(tmp_path):
+    volume = noise(0, 2, 5, 12, 12, 3)
+    ds = anyrec.open(write_h5(tmp_path / "a.h5", {"x": volume}), sample_axis=0, roles={"x": "volume"})
+    batch = next(iter(anyrec.Loader(ds.steps("x"), 5, shuffle=False, ops={"x": ops.CenterCrop(2)})))
+    assert_same(batch["x"], volume[0, :, 5:7, 5:7])
+
+
+@pytest.mark.parametrize("function", [None, dict])
+def test_steps_may_lack_an_optional_field(function, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"step": 0, "note": "a"}\n{"step": 1}\n{"step": 2}\n')
+    ds = anyrec.open(tmp_path / "a.jsonl")
+    if function:
+        ds = ds.map(function)
+    assert "note" not in ds.windows({"step": [0, 1]})[1]
+    assert ds.windows({"note": [0, 1]})[1]["note"] == [None, None]

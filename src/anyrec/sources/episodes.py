@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anyrec.codecs.images import MAX_CHANNELS
 from anyrec.errors import DataError, UsageError
 from anyrec.keys import offsets_of
 from anyrec.schema import Array, Columns, Field, Region, Shape, array_bytes
@@ -29,15 +30,16 @@ class Steps(View):
     find = Source.find
     blocks = Source.blocks
 
-    def __init__(self, inner: Source, counted: Sequence[str]) -> None:
-        """The fields in `counted` have a row for each step."""
+    def __init__(self, inner: Source, counted: Sequence[str], whole: Sequence[str] | None) -> None:
+        """The fields in `counted` have a row for each step, and those in `whole` have not."""
         super().__init__(inner)
         if inner.info.tuple_fields is not None:
             raise UsageError("the samples are tuples; call steps() and windows() before as_tuple()")
         self._counted = tuple(counted)
+        self._whole = whole
         self._kept: dict[str, dict[int, Any]] = {name: {} for name in inner.schema}
         self._small: set[str] = set()
-        shapes = {name: self._shapes(name) for name in inner.schema}
+        shapes = {name: self._shapes(name) for name in inner.schema if name in counted or name not in (whole or ())}
         rows = {name: np.array([(*shape, NO_ROWS)[0] for shape in own], np.int64) for name, own in shapes.items()}
         lengths = rows[counted[0]]
         for name in counted:
@@ -49,6 +51,13 @@ class Steps(View):
                 )
         self.bounds = offsets_of(lengths)
         self._cut = [name for name in rows if np.array_equal(rows[name], lengths)]
+        unclear = [name for name in _unclear(rows, shapes, lengths) if name not in counted]
+        if unclear and whole is None:
+            raise UsageError(
+                f"{inner.info.name}: the shapes do not tell whether {unclear} have a row for each step. "
+                f"Call ds.steps({counted[0]!r}, whole=[...]) first, with those that belong to the whole episode. "
+                "Leave out, with fields=, any that is missing or too short in some episodes"
+            )
         self.schema = inner.schema | {name: _row_field(inner.schema[name], shapes[name]) for name in self._cut}
         if not inner.info.is_mapped:  # a function may give other values each time
             fixed = {name: self.schema[name] for name in self._cut if _is_fixed(self.schema[name])}
@@ -57,7 +66,7 @@ class Steps(View):
         self.cost = ReadCost(max(1, array_bytes(self.schema)))  # a read far ahead might hold every episode
 
     def parts(self) -> tuple[Any, ...]:
-        return (self.inner, self._counted)
+        return (self.inner, self._counted, self._whole)
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
@@ -122,6 +131,22 @@ class Steps(View):
         return f"{self.inner.location(owner)}, step {position - self.bounds[owner]}"
 
 
+def _unclear(rows: dict[str, Array], shapes: dict[str, list[Shape]], lengths: Array) -> list[str]:
+    """Return the fields that may be as long as their episodes by chance, or that are so only in some."""
+    sides = {side for own in shapes.values() for shape in set(own) for side in shape[1:]}
+    may_be_chance = len(set(lengths.tolist())) == 1 and lengths[0] in sides  # as with 64 steps of 64 x 64
+    unclear = []
+    for name, own in rows.items():
+        fits = own == lengths
+        if fits.all():
+            is_unclear = may_be_chance
+        else:
+            is_unclear = fits.any() and own.min() < own.max()
+        if is_unclear:
+            unclear.append(name)
+    return unclear
+
+
 def _shape(value: Any) -> Shape:
     if isinstance(value, list):
         return (len(value),)
@@ -142,7 +167,8 @@ def _is_fixed(field: Field) -> bool:
 def _row_field(field: Field, shapes: Sequence[Shape]) -> Field:
     """Describe one row of values of these shapes."""
     found = {shape[1:] for shape in shapes}
-    if field.role == "video":
+    are_planes = all((*shape, 1, 1, 1)[2] <= MAX_CHANNELS and len(shape) <= 3 for shape in found)
+    if field.role in ("video", "volume") and are_planes:
         field = field.with_role("image")
     if field.kind == "array" and found == {()}:
         return replace(field, kind="number", shape=None)

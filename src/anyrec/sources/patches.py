@@ -41,8 +41,10 @@ class Patches(View):
 
     def __init__(self, inner: Source, size: Any, stride: Any, axes: Mapping[str, Any]) -> None:
         super().__init__(inner)
-        if inner.info.is_mapped or inner.info.tuple_fields or CORNER in inner.schema:
-            raise UsageError(f"call patches() before map() and as_tuple(), on a dataset without a field {CORNER!r}")
+        if inner.info.is_mapped or inner.info.tuple_fields:
+            raise UsageError("patches() cuts stored arrays: call it before map() and as_tuple(), or after convert()")
+        if CORNER in inner.schema:
+            raise UsageError(f"patches() adds a field {CORNER!r}, which the dataset has already; call it only once")
         self._size = _sides("size", size, 2 if np.ndim(size) == 0 else len(size))
         self._stride = _sides("stride", size if stride is None else stride, len(self._size))
         self._stated = {name: tuple(np.ravel(axes[name]).tolist()) for name in sorted(axes)}
@@ -72,7 +74,7 @@ class Patches(View):
         shapes = self._shapes_of(name, field)
         found = {self._axes_of(name, field, shape) for shape in dict.fromkeys(shapes)}
         if len(found) > 1:
-            raise _unclear(name, max(shapes, key=len))
+            raise _unclear(name, max(shapes, key=len), len(self._size))
         axes = found.pop()
         if not axes:
             return
@@ -106,7 +108,7 @@ class Patches(View):
                 return ()
             has_channels = len(shape) == count + 1 and shape[-1] <= MAX_CHANNELS
             if len(shape) != count and not has_channels:
-                raise _unclear(name, shape)
+                raise _unclear(name, shape, count)
             return tuple(range(count))
         own = [axis % len(shape) for axis in axes if axis in range(-len(shape), len(shape)) and axis is not None]
         if len(axes) != count or len(set(own)) + axes.count(None) != count:
@@ -221,9 +223,10 @@ def _sides(option: str, given: Any, count: int) -> Array:
     return np.broadcast_to(sides, count).astype(np.int64)
 
 
-def _unclear(name: str, shape: Shape) -> UsageError:
+def _unclear(name: str, shape: Shape, count: int) -> UsageError:
+    last = (*[None] * count, *range(len(shape)))[-count:]
     return UsageError(
         f"{name!r} is {list(shape)}, which does not say where the patch's sides lie. Give its axis for each, as in "
-        f"axes={{{name!r}: (0, 2, 3)}} with None for one that it lacks, or keep it whole by the role 'fixed'. "
+        f"axes={{{name!r}: {last}}}, where None is one that it lacks, or keep it whole by the role 'fixed'. "
         "For patches across the samples of one array, open it with sample_axis='file'"
     )

@@ -13,7 +13,7 @@ from anyrec.errors import UsageError
 from anyrec.imaging.series import Series
 from anyrec.imaging.stacking import stack
 from anyrec.roles import STACKS
-from anyrec.schema import Array, Column, Columns, Field, Picture, array_bytes
+from anyrec.schema import Absent, Array, Column, Columns, Field, Picture, array_bytes
 from anyrec.sources.base import Fields, Source, View, decode_batch, picked
 from anyrec.sources.episodes import Episodes, Steps
 from anyrec.threads import Pool
@@ -33,6 +33,8 @@ class Windowed(View):
         self._paddings = {f"{name}_padding": own for name, own in self._offsets.items()}
         for name in self._paddings.keys() & inner.schema.keys():
             raise UsageError(f"windows adds a field {name!r}, which the dataset has already")
+        # Records may have fields that their schema lacks. Columns have none, and are dear to read twice.
+        self._may_lack_fields = not (type(inner) is Steps or inner.cost.samples_per_chunk or inner.info.is_mapped)
         self.episodes = Episodes(inner, codes)
         self.schema = inner.schema | {name: _field(inner.schema[name], len(own)) for name, own in self._offsets.items()}
         self.schema |= {name: Field("array", "bool", (len(own),)) for name, own in self._paddings.items()}
@@ -53,6 +55,11 @@ class Windowed(View):
         reads = defaultdict(list)
         for name in wanted:  # a function makes all fields of a step at once
             reads[self.info.is_mapped or self._offsets.get(name)].append(name)
+        if fields is None and self._may_lack_fields:
+            found = self._all_fields(positions, pool.lazily(pool.lazy | self._offsets.keys()))
+            columns = found | columns
+            names += [name for name in found if name not in self.schema]
+            reads.pop(None, None)
         pool = pool.lazily(pool.lazy - self._offsets.keys())
         for kind, group in reads.items():
             if kind is None:
@@ -63,9 +70,21 @@ class Windowed(View):
                     columns[name] = np.reshape(column, (len(positions), *(self.schema[name].shape or ())))
             else:
                 rows = np.unique(np.concatenate([wanted[name] for name in group], axis=None))
-                for name, column in self.inner.fetch(rows, group, pool).items():
+                if kind is True and fields is None:
+                    found = self._all_fields(rows, pool)
+                else:
+                    found = self.inner.fetch(rows, group, pool)
+                for name, column in found.items():
+                    if name not in wanted:
+                        wanted[name] = steps[0,][0]
+                        names.append(name)
                     columns[name] = self._gathered(name, column, rows, rows.searchsorted(wanted[name]), pool)
         return {name: columns[name] for name in names}
+
+    def _all_fields(self, rows: Array, pool: Pool) -> Columns:
+        """Fetch the schema's fields, also those that none of these steps has, and any others."""
+        absent: Columns = {name: [Absent.FIELD] * len(rows) for name in self.inner.schema}
+        return absent | self.inner.fetch(rows, None, pool)
 
     def _gathered(self, name: str, column: Column, rows: Array, places: Array, pool: Pool) -> Column:
         """Return each sample's value, given the column of all `rows` and the places of its steps in that."""
