@@ -166,7 +166,7 @@ def _padded_column(name: str, column: Column, fill: Any, axis: int) -> tuple[Col
         found = sorted({f"{array.dtype} {list(array.shape)}" for array in shaped})[:3]
         raise UsageError(
             f"pad needs numbers that differ only in their {('first', 'last')[axis]} axis, but {name!r} has {found}. "
-            f"{{'value': 0, 'axis': {-1 - axis}}} fills the other end, and ops.Resample(rate, mono=True) gives sounds one channel"
+            f"{{'value': 0, 'axis': {-1 - axis}}} fills the other, and Resample(rate, mono=True) gives one channel"
         )
     dtype = np.result_type(*{array.dtype for array in shaped})
     with np.errstate(invalid="ignore"):
