@@ -93,6 +93,18 @@ def test_spans_in_the_last_page_or_frames(stored, kind):
 
 
 @pytest.mark.slow
+def test_an_mp3_whose_tag_skips_many_frames(stored, capfd):
+    data = encoded(30_000, 24000, "mp3")
+    at = data.index(b"LAME") + 21
+    delay = int.from_bytes(data[at : at + 2]) >> 4
+    late = data[:at] + bytes([0xFF, data[at + 1] | 0xF0]) + data[at + 2 :]
+    whole = decoded(data)[:, 4095 - delay :]
+    np.testing.assert_allclose(loaded(stored(late), Resample(24000))[0], whole, atol=1e-5)
+    for span in loaded(stored(*[late] * 20), RandomSpan(500)):
+        start_of(span, whole)
+    assert capfd.readouterr().err == ""
+
+
 def test_spans_of_opus_in_its_mode_for_speech(stored):
     data = encoded(160_000, kind="opus")
     if soundfile.__version__ >= "0.13":

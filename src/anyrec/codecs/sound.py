@@ -88,7 +88,9 @@ class Span(Lazy):
         if self._kind == "ogg":
             self._tail = ogg_tail(stream)
         self._file = _opened(stream)
-        self._frames: int = (self._mp3 and self._mp3.length) or self._file.frames
+        self._frames: int = self._file.frames
+        if self._mp3:
+            self._frames = self._mp3.length or max(0, self._frames - self._mp3.delay)
 
     def resample(self, op: Resample) -> None:
         """Count in samples of another rate from now on."""
@@ -133,7 +135,7 @@ class Span(Lazy):
         if self._kind == "flac" and stop < self._frames:
             file.seek(self._frames - 1)  # which fails in a cut file
             at = file.seek(first)
-        elif self._mp3 and first:
+        elif self._mp3:
             stream, at = self._mp3.stream_from(first)
             file = _opened(stream)
         elif file.seekable() and first:

@@ -20,6 +20,7 @@ VORBIS_BLOCK = 8192  # samples, at most
 MP3_FRAME = 1441  # bytes, at most
 # By the samples in a frame: how far before it its data may begin, and its side information for stereo and mono.
 MP3_LAYOUTS = {1152: (511, 32, 17), 576: (255, 17, 9)}
+XING_PARTS = (4, 4, 100, 4)  # bytes, each if its flag is set
 MPEG1_KILOBITS = (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)
 MPEG2_KILOBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
 
@@ -114,9 +115,20 @@ class Mp3:
         if at > len(data) or not is_over or (stated and count - stated not in (0, 1)):
             raise DataError(f"{CUT}: it has {count:,} MP3 frames in a row, and states {stated or 'no number'}")
         self.length = None if stated else count * self._frame_length  # mpg123 knows what a tag says
+        self.delay = 0
+        if tag and stated:
+            self._take_delay(tag.start(2) + sum(size for bit, size in enumerate(XING_PARTS) if tag[1][0] >> bit & 1))
+
+    def _take_delay(self, lame: int) -> None:
+        """Clear the encoder's delay in its tag. mpg123 would pass over those frames, whose data the next ones need."""
+        data = self._data
+        at = lame + 21
+        if at + 3 <= self._starts[0] and data[lame]:
+            self.delay = int.from_bytes(data[at : at + 2]) >> 4
+            self._data = data[:at] + bytes([0, data[at + 1] & 15]) + data[at + 2 :]
 
     def stream_from(self, sample: int) -> tuple[BinaryIO, int]:
-        """Return the file without the frames that this sample and later ones do not need, and the samples in those."""
+        """Return the file without the frames that this sample and later ones do not need, and where it then begins."""
         starts = self._starts
         dropped = max(0, sample // self._frame_length - 3)  # frames overlap, and so do the filters after them
         if starts[dropped] - starts[0] < MP3_FRAME:
@@ -129,7 +141,7 @@ class Mp3:
             data = (self._data[: starts[0]] + frames).ljust(starts[-1], b"\0")
         else:
             data = frames.ljust(len(starts) * MP3_FRAME, b"\0")
-        return io.BytesIO(data), dropped * self._frame_length
+        return io.BytesIO(data), dropped * self._frame_length - self.delay
 
     def _silenced(self, frame: int) -> bytes:
         """Return a silent frame of the greatest size, which ends with the earlier data that the next ones refer to."""
