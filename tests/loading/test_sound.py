@@ -210,6 +210,28 @@ def test_a_streamed_wav_is_whole(stored, size):
     assert np.array_equal(loaded(stored(streamed), Resample(16000))[0], decoded(data))
 
 
+@pytest.mark.parametrize(("kind", "container"), [("flac", "flac"), ("vorbis", "ogg"), ("opus", "ogg")])
+def test_a_copy_whose_times_are_shifted_is_counted_anew_or_refused(stored, kind, container):
+    av = pytest.importorskip("av")
+
+    def copied(dropped, shift):
+        out = io.BytesIO()
+        with av.open(io.BytesIO(encoded(150_000, 48000, kind))) as old, av.open(out, "w", container) as new:
+            track = new.add_stream_from_template(old.streams.audio[0])
+            for packet in [packet for packet in old.demux() if packet.size][dropped:]:
+                packet.stream, packet.pts, packet.dts = track, packet.pts + shift, packet.dts + shift
+                new.mux(packet)
+        return out.getvalue()
+
+    start_of(loaded(stored(copied(0, 0)), RandomSpan(500))[0], decoded(copied(0, 0)))
+    if kind == "opus":
+        for span in loaded(stored(*[copied(0, 50_001)] * 4), RandomSpan(500)):
+            start_of(span, decoded(copied(0, 0)))
+        return
+    with pytest.raises(anyrec.DataError, match="do not begin at 0"):
+        loaded(stored(copied(3, 1001)), RandomSpan(500))
+
+
 def test_wild_headers_and_other_formats_are_refused(stored):
     flac = encoded(1000, kind="flac")
     rf64 = encoded(1000, kind="rf64")

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from anyrec.codecs.limits import MAX_SOUND_LENGTH, MAX_SOUND_VALUES
-from anyrec.codecs.sound_files import CUT, Mp3, ogg_tail, whole_flac, whole_wav
+from anyrec.codecs.sound_files import CUT, Mp3, ogg_from_zero, ogg_tail, whole_flac, whole_wav
 from anyrec.errors import DataError, UsageError, wrap_parse_errors
 from anyrec.ops import RATES, Resample
 from anyrec.schema import Array, Lazy
@@ -87,6 +87,7 @@ class Span(Lazy):
             stream = whole_flac(stream)
         if self._kind == "ogg":
             self._tail = ogg_tail(stream)
+            stream = ogg_from_zero(stream)
         self._file = _opened(stream)
         self._frames: int = self._file.frames
         if self._mp3:

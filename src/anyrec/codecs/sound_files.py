@@ -3,20 +3,26 @@
 import io
 import re
 import struct
+import zlib
+from collections.abc import Iterator
 from functools import cache
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from anyrec.errors import DataError
 
 CUT = "the sound file is cut short or damaged"
+SHIFTED = "the sound's times do not begin at 0, as after a cut without encoding, so no seek is exact; encode it anew"
 STREAMED_SIZES = range(0x7FFFEF00, 0x80000001)  # what sox and arecord write into a pipe; FFmpeg writes UNKNOWN_SIZE
 UNKNOWN_SIZE = 0xFFFFFFFF
 MP3_IN_WAV = b"\x55\0"
 FLAC_LENGTHS = 1 << 36
 FLAC_FRAME = 1 << 18  # bytes, of 8 channels of 24 bits in the blocks that encoders choose
 FLAC_BLOCKS = (0, 192, 576, 1152, 2304, 4608, 0, 0, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 OGG_PAGE = 65_307  # bytes, at most
 VORBIS_BLOCK = 8192  # samples, at most
+# The samples in a frame at 48 kHz, by the first five bits of its packet.
+OPUS_FRAMES = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960) * 4
 MP3_FRAME = 1441  # bytes, at most
 # By the samples in a frame: how far before it its data may begin, and its side information for stereo and mono.
 MP3_LAYOUTS = {1152: (511, 32, 17), 576: (255, 17, 9)}
@@ -51,9 +57,18 @@ def whole_wav(stream: BinaryIO) -> BinaryIO:
 def whole_flac(stream: BinaryIO) -> BinaryIO:
     """Return a stream that states its length. A file that was written into a pipe tells it only by its last frame."""
     head = stream.read(26)
+    at, kind = 4, 0
+    while kind < 0x80:  # which marks the last block of the header
+        stream.seek(at)
+        kind, size = divmod(struct.unpack(">I", stream.read(4))[0], 1 << 24)
+        at += 4 + size
+    stream.seek(at)
+    if re.match(rb"(?s)\xff[\xf8\xf9]..[^\0]", stream.read(5)):
+        raise DataError(SHIFTED)
     if int.from_bytes(head[21:]) % FLAC_LENGTHS:
         return stream
-    data = head + stream.read()
+    stream.seek(0)
+    data = stream.read()
     frame = _last_flac_frame(data)
     # The frame's number is coded as in UTF-8. After it may stand a size that has no code of its own.
     ones = 8 - (frame[4] ^ 0xFF).bit_length()
@@ -77,6 +92,76 @@ def _last_flac_frame(data: bytes) -> bytes:
         if not state and data.startswith(b"\xff\xf8", at):
             return data[at:]
     raise DataError(f"{CUT}: it states no length, and ends with no whole frame")
+
+
+def ogg_from_zero(stream: BinaryIO) -> BinaryIO:
+    """Return a stream whose times count its samples. libsndfile misplaces those of a file that was cut or repacked."""
+    stream.seek(0)
+    head = stream.read(64)[28:]
+    stream.seek(0)
+    page = next(page for page in _ogg_pages(stream) if page.time not in (0, -1) or page.is_last)
+    if page.is_last:  # which may be trimmed
+        return stream
+    if head.startswith(b"\1vorbis") and 4 * page.time % 2 ** (head[28] & 15):  # each block adds a quarter of its size
+        raise DataError(SHIFTED)
+    if not head.startswith(b"OpusHead") or page.time == page.opus_samples:
+        return stream
+    stream.seek(0)
+    out = io.BytesIO()
+    shift = 0
+    for page in _ogg_pages(stream):
+        time = page.opus_samples
+        if page.time == -1:  # no packet ends in it
+            time = -1
+        elif page.is_last:
+            time = min(time, page.time - shift)
+        else:
+            shift = page.time - time
+        if _ogg_checksum(page.data) != page.data[22:26]:
+            raise DataError(f"{CUT}: a page fails its checksum")
+        data = page.data[:6] + struct.pack("<q", time) + page.data[14:]
+        out.write(data[:22] + _ogg_checksum(data) + data[26:])
+    return out
+
+
+class OggPage(NamedTuple):
+    """A page, with the time that it states for its end and the time that Opus packets would take up to there."""
+
+    data: bytes
+    is_last: bool
+    time: int
+    opus_samples: int
+
+
+def _ogg_pages(stream: BinaryIO) -> Iterator[OggPage]:
+    is_last = False
+    start = b""  # of the current packet
+    packets = samples = 0
+    while not is_last:
+        parts = [stream.read(27)]
+        flags, time, segments = struct.unpack("<5xBq12xB", parts[0])
+        parts.append(stream.read(segments))
+        for size in parts[1]:
+            parts.append(stream.read(size))
+            start = start or parts[-1]
+            if size < 255:
+                packets += 1
+                if start and packets > 2:  # behind the headers
+                    samples += _opus_samples(start.ljust(2, b"\0"))
+                start = b""
+        is_last = bool(flags & 4)
+        yield OggPage(b"".join(parts), is_last, time, samples)
+
+
+def _ogg_checksum(page: bytes) -> bytes:
+    """It is zlib's with all bits mirrored, and none inverted."""
+    blank = page[:22] + bytes(4) + page[26:]
+    return (zlib.crc32(blank.translate(MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4).translate(MIRRORED)
+
+
+def _opus_samples(packet: bytes) -> int:
+    frames = (1, 2, 2, 0)[packet[0] & 3] or packet[1] & 63
+    return frames * OPUS_FRAMES[packet[0] >> 3]
 
 
 def ogg_tail(stream: BinaryIO) -> int:
