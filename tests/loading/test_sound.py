@@ -347,3 +347,12 @@ def test_the_speech_recipe_gives_what_soundfile_and_soxr_give(tmp_path):
             np.testing.assert_allclose(wave[:length], expected.pop(text), atol=1e-6)
             assert not wave[length:].any()
     assert not expected
+
+
+def test_pad_asks_for_the_axis_of_features_that_a_function_made(stored):
+    ds = stored(encoded(800), encoded(800))
+    steps = {"audio": [Resample(16000, mono=True), lambda sound, rng: sound.reshape(-1, 80)]}
+    with pytest.raises(anyrec.UsageError, match="may have moved the time axis"):
+        next(iter(Loader(ds, 2, ops=steps, pad={"audio": 0})))
+    (batch,) = Loader(ds, 2, ops=steps, pad={"audio": {"value": 0, "axis": 0}})
+    assert batch["audio_length"].tolist() == [10, 10]

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import logging
 import sys
-from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import cache, partial
 from itertools import filterfalse
@@ -140,7 +140,7 @@ def _plain(value: Any) -> Any:
     return value if converted is value else owned(converted)
 
 
-def padded(batch: Columns, fills: Mapping[str, Any], sounds: Container[str] = ()) -> Columns:
+def padded(batch: Columns, fills: Mapping[str, Any], axes: Mapping[str, int | None]) -> Columns:
     """Return the batch with these fields filled up, and with their lengths."""
     batch = dict(batch)
     for name, fill in fills.items():
@@ -148,10 +148,15 @@ def padded(batch: Columns, fills: Mapping[str, Any], sounds: Container[str] = ()
             raise UsageError(f"pad names {name!r}, but the batch has the fields {list(batch)}")
         if f"{name}_length" in batch:
             raise UsageError(f"pad adds a field '{name}_length', which the dataset has already")
-        axis = -1 if name in sounds else 0
+        axis = axes.get(name, 0)
         if isinstance(fill, Mapping) and fill.keys() == {"value", "axis"} and fill["axis"] in (0, -1):
             fill, axis = fill["value"], fill["axis"]
-        batch[name], batch[f"{name}_length"] = _padded_column(name, batch[name], fill, axis)
+        if axis is None and any(np.ndim(value) > 1 for value in batch[name]):
+            raise UsageError(
+                f"your function may have moved the time axis of {name!r}; name it, 0 or -1, "
+                f"as in pad={{{name!r}: {{'value': {fill!r}, 'axis': -1}}}}"
+            )
+        batch[name], batch[f"{name}_length"] = _padded_column(name, batch[name], fill, axis or 0)
     return batch
 
 
@@ -254,6 +259,8 @@ class BatchBuilder:
         self._transform = transform and UserFunction(self.groups.adapted(transform))
         self._collate = collate and UserFunction(collate)
         self._lazy = frozenset(() if self.source.info.is_mapped else self.groups.lazy)
+        changed = self.groups.sounds if transform else self.groups.sounds & self.groups.with_functions()
+        self._time_axes = dict.fromkeys(self.groups.sounds, -1) | dict.fromkeys(changed)
         self._viewed = {name for fields, _ in self.groups.views() for name in fields}
         for name in self._viewed & self.finishing.pad.keys():
             raise UsageError(f"pad cannot fill up the views of {name!r}; pass a collate that does")
@@ -367,7 +374,7 @@ class BatchBuilder:
                 raise UsageError(f"the loader adds a field {name!r}, which transform returns too; rename yours")
         if fields is not None:
             fields = (*fields, *(f"{name}_length" for name in pad), *(added.keys() & {"index"}))
-        return padded(batch, pad, self.groups.sounds) | added, fields
+        return padded(batch, pad, self._time_axes) | added, fields
 
     def _with_stand_ins(self, plan: BatchPlan) -> tuple[Array, list[Replaced]]:
         """Return the plan's positions, each bad one replaced by one that depends only on seed, epoch and slot."""

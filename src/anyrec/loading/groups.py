@@ -133,8 +133,7 @@ class OpGroups:
             with suppress(DataError):  # which is reported when the sample is loaded
                 self._check_takes_ops(name)
         labels = [name for name in self._roles if name not in self._left_alone and self._is_label(name)]
-        with_function = {name for number in self.functions.keys() - self.together for name in self._entries[number][0]}
-        self._left_behind = tuple(name for name in labels if name not in with_function)
+        self._left_behind = tuple(name for name in labels if name not in self.with_functions())
         images = [name for name, role in self._roles.items() if role in IMAGES or (role is None and name in moved)]
         for name in labels:
             others = [image for image in images if image != name]
@@ -268,6 +267,10 @@ class OpGroups:
             if could_be_geometry(name, sample.get(name), sizes_of(others)):
                 return sample[name]
         return None
+
+    def with_functions(self) -> set[str]:
+        """Return the fields that a user's function takes by themselves."""
+        return {name for number in self.functions.keys() - self.together for name in self._entries[number][0]}
 
     def last_ops(self) -> dict[str, AnyOp]:
         """Return the last op of each field that has no views."""
