@@ -9,6 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import simplejpeg
 from PIL import Image
 
 import anyrec
@@ -74,6 +75,30 @@ def test_gathered_steps_agree_with_single_ones_on_valid_and_damaged_images(corpu
     assert 200 < errors < 600
 
 
+@pytest.mark.slow
+def test_a_later_epoch_gives_what_the_first_gave_on_valid_and_damaged_images(corpus):
+    ds = anyrec.open(corpus, dialect="im2rec")
+    for at in range(len(ds)):
+        first, later = (load(ds[at : at + 1], RandomResizedCrop(8, scale=(0.05, 0.5))) for _ in range(2))
+        assert np.array_equal(first, later)
+
+
+def test_only_the_very_bytes_that_decoded_in_full_are_cut_short_later(tmp_path, monkeypatch):
+    file = encoded(pixels(91, (200, 64)), "JPEG")
+    records = [labelled(0, 0, file), labelled(0, 1, file[:-40] + b"\xff\xd9" + file[-38:])]
+    ds = anyrec.open(write_rec(tmp_path / "a.rec", records))
+    heights = []
+
+    def decode(data, *arguments, real=simplejpeg.decode_jpeg, **options):
+        heights.append(simplejpeg.decode_jpeg_header(data)[0])
+        return real(data, *arguments, **options)
+
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", decode)
+    assert np.array_equal(load(ds[:1], CenterCrop(4)), load(ds[:1], CenterCrop(4)))
+    assert heights == [200, 106]
+    assert all(isinstance(load(ds[1:], CenterCrop(4)), str) for _ in range(2))
+
+
 class CenterCropOfAll(anyrec.Op):
     """Changes nothing, but takes the place of a callable, so that the other ops draw the same numbers."""
 
@@ -105,7 +130,7 @@ def test_pillow_resizes_alike_where_cykooz_has_no_wheel(image, tmp_path, monkeyp
     assert np.abs(resized(path, (13, 50)) - with_cykooz).max() <= 1
 
 
-def test_only_packed_and_checksummed_pictures_are_read_no_further_than_the_crop(tmp_path, tree):
+def test_damage_below_the_crop_is_found_unless_a_checksum_rules_it_out(tmp_path, tree):
     ops = {"image": CenterCrop(4)}
     with anyrec.Writer(tmp_path / "unchecked.rec") as writer:
         writer.write({"image": encoded(pixels(0, (200, 64)), "JPEG")[:-40]})

@@ -3,12 +3,14 @@
 Whatever this declines or fails on takes the general way, which alone decides what is an error.
 """
 
+import mmap
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import deflate
 import simplejpeg
+import xxhash
 
 from anyrec.codecs.image_files import JpegHeader, file_type, jpeg_header, orientation, pixels
 from anyrec.codecs.limits import MAX_PIXELS
@@ -16,6 +18,7 @@ from anyrec.errors import DataError
 from anyrec.schema import Array, Picture, Shape
 
 CHROMA_MARGIN = 4  # the rows below a pixel that bear on its colour
+REMEMBERED = 1 << 23  # places for digests; only the pages that are written take memory
 _COLOUR_SPACES = {(3, "stored"): "RGB", (3, "RGB"): "RGB", (1, "RGB"): "RGB", (1, "stored"): "GRAY", (1, "L"): "GRAY"}
 
 _PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
@@ -23,6 +26,9 @@ _PNG_HEADER = struct.Struct(">12x4sIIBB3s")
 _CHUNK_HEAD = struct.Struct(">I4s")
 LAST_FILTER = 4
 MAX_SIDE = 1 << 16
+
+# The digests of files that have decoded in full without complaint. Forked workers share them.
+_intact = memoryview(mmap.mmap(-1, 8 * REMEMBERED)).cast("Q")
 
 
 class PlainJpeg(NamedTuple):
@@ -43,11 +49,13 @@ class PlainJpeg(NamedTuple):
     def decode(self, rows: int, shrink: int = 1, *, bgr: bool = False) -> Array | None:
         """Return at least the first `rows` rows, at 1/`shrink` of their size, or None if libjpeg complains.
 
-        The rows below are left out only where a checksum and an earlier decode show that they hide no damage.
+        The rows below are left out only where an earlier decode of the same bytes shows that they hide no damage.
         """
         data: bytes | bytearray = self.data
         height = self.header.height
-        is_cut = self.verified and rows + CHROMA_MARGIN * shrink < height
+        can_cut = rows + CHROMA_MARGIN * shrink < height
+        digest = xxhash.xxh3_64_intdigest(data) if can_cut and not self.verified else None
+        is_cut = can_cut and (digest is None or _intact[digest % REMEMBERED] == digest)
         if is_cut:
             height = rows + CHROMA_MARGIN * shrink
             data = bytearray(data)
@@ -63,6 +71,8 @@ class PlainJpeg(NamedTuple):
             return None
         if least and pixels.shape[:2] != tuple(least.values()):
             return None
+        if digest is not None:
+            _intact[digest % REMEMBERED] = digest
         if self.colour_space == "GRAY":
             return pixels[:, :, 0]
         return pixels
