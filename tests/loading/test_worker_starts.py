@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import tracemalloc
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import h5py
@@ -316,3 +316,15 @@ def test_windows_over_many_shards_keep_to_the_budget(tmp_path, shuffle, workers)
         tracemalloc.stop()
     assert np.median(held) < 1.5 * budget
     assert held[-1] < 1.5 * budget
+
+
+@pytest.mark.slow
+def test_many_cores_get_processes_of_threads_and_the_same_batches(tree):
+    pictures = anyrec.open(tree)
+    many = pictures.select(np.arange(16_384) % len(pictures))
+    options = {"shuffle": True, "ops": {"image": anyrec.ops.RandomResizedCrop(16)}}
+    loaders = [anyrec.Loader(many, 512, threads=cores, **options) for cores in (4, 10)]
+    assert [loader.workers for loader in loaders] == [0, 3]
+    assert_same(*(list(islice(loader, 8)) for loader in loaders))
+    assert not anyrec.Loader(pictures, 4, threads=10, **options).workers
+    assert not anyrec.Loader(many.map(dict), 4, threads=10, **options).workers

@@ -28,7 +28,7 @@ from anyrec.loading.windows import (
     fetch_in_windows,
 )
 from anyrec.ops import CenterCrop, Normalize, RandomCrop
-from anyrec.schema import Region
+from anyrec.schema import Region, has_picture_fields
 from anyrec.sources.base import LIGHT_SAMPLE, blocks_of, window_size
 from anyrec.sources.sameness import have_same_samples
 from anyrec.storage.kept import Kept
@@ -38,6 +38,7 @@ BATCHES_AHEAD = 3
 SAMPLES_PER_TASK = 32  # at least, where they are light
 SAMPLES_PER_MESSAGE = 256  # the same for a worker process
 WORTH_A_FORK = 16_384  # samples
+THREADS_PER_GIL = 4  # decoding holds it for a tenth of the time, so many more would queue for it
 LARGE_BATCH = 32 << 20  # in bytes; one fewer of these is made ahead
 
 log = logging.getLogger("anyrec")
@@ -67,7 +68,8 @@ class Loader:
         collate: A function that makes the batch from a list of samples, in place of stacking.
         threads: The number of decoding threads. By default, this process's share of the cores.
         workers: The number of processes that make the batches, or 0 for threads. By default there is one for each
-            core where `Apply`, `transform` or the unpickling of many records would hold the GIL.
+            core where `Apply`, `transform` or the unpickling of many records would hold the GIL. From eight cores on,
+            there is one with four threads for every four cores where many samples are decoded.
         rank: This process's rank. By default it comes from the launcher.
         world_size: The number of ranks, or "auto" to ask the launcher. It must be given under a launcher. With
             several ranks, the field "padding" marks the samples that only fill the last step.
@@ -153,16 +155,19 @@ class Loader:
         cost = self._source.cost
         has_transforms = self._groups.has_transforms or self._finishing.transform is not None
         has_callables = self._groups.has_callables or self._source.info.is_mapped or self._finishing.collate is not None
+        self._threads_in_worker = 1
         if workers is None:
             workers = 0
             cores = self.threads or usable_cores()
-            is_bound = cost.holds_gil and len(self._source) >= WORTH_A_FORK and not has_callables
-            if has_transforms or (is_bound and cores > 1):
-                from anyrec.loading.workers import can_fork
-
-                workers = cores * can_fork()
+            may_fork = len(self._source) >= WORTH_A_FORK and not has_callables
+            decodes = has_picture_fields(self._source.schema) or self._groups.lazy
+            if has_transforms or (may_fork and cost.holds_gil and cores > 1):
+                workers = cores * _can_fork()
+            elif may_fork and decodes and cores >= 2 * THREADS_PER_GIL:
+                workers = math.ceil(cores / THREADS_PER_GIL) * _can_fork()
+                self._threads_in_worker = THREADS_PER_GIL
         self.workers = int(workers)
-        self._seeds_globals = bool(workers) or has_transforms
+        self._seeds_globals = has_transforms or (has_callables and workers > 0)
         # Making a light batch is mostly small steps that hold the GIL.
         self._is_light = cost.sample_bytes < LIGHT_SAMPLE and not (cost.remote or has_callables or has_transforms)
         self._per_task = 1
@@ -319,7 +324,7 @@ class Loader:
     def _from_workers(self, builder: BatchBuilder, plans: Iterator[BatchPlan]) -> Generator[Results, None, None]:
         from anyrec.loading.workers import Workers
 
-        workers = Workers(self.workers, partial(_build, builder, self._keeping(self.workers)))
+        workers = Workers(self.workers, self._threads_in_worker, partial(_build, builder, self._keeping(self.workers)))
         try:
             if not workers.start():
                 log.warning("no workers can be forked safely now, so this epoch is loaded without them")
@@ -376,6 +381,12 @@ class Loader:
         if self._marks_padding():
             return TupleBatch.of(items, batch["padding"])
         return items
+
+
+def _can_fork() -> bool:
+    from anyrec.loading.workers import can_fork
+
+    return can_fork()
 
 
 def _layout(window: int, batch_size: int, rank: int | None, world_size: WorldSize) -> Lanes:

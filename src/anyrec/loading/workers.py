@@ -66,13 +66,15 @@ class Arena:
     def __init__(self) -> None:
         self._bytes: Array = np.empty(0, np.uint8)
         self._used = 0
+        self._taking = threading.Lock()
         self.is_lent = False
 
     def take(self, size: int) -> Array | None:
         """Return unused bytes, or None if they are too few to be worth it or too many to fit."""
-        if not MIN_SHARED_BYTES <= size <= len(self._bytes) - self._used:
-            return None
-        start = self._reserve(size)
+        with self._taking:
+            if not MIN_SHARED_BYTES <= size <= len(self._bytes) - self._used:
+                return None
+            start = self._reserve(size)
         return self._bytes[start : start + size]
 
     def _reserve(self, size: int) -> int:
@@ -175,16 +177,14 @@ def _pickled(value: Any) -> list[Array]:
 
 
 class ArenaPool(Pool):
-    """A single thread, whose batches are made in an arena."""
+    """A worker's threads, whose batches are made in an arena."""
 
-    def __init__(self, arena: Arena) -> None:
-        super().__init__(1)
-        self._arena = arena
+    arena: Arena
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         room = None
         if not np.dtype(dtype).hasobject:
-            room = self._arena.take(math.prod(shape) * np.dtype(dtype).itemsize)
+            room = self.arena.take(math.prod(shape) * np.dtype(dtype).itemsize)
         if room is None:
             return np.empty(shape, dtype)
         return room.view(dtype).reshape(shape)
@@ -215,8 +215,9 @@ def can_fork() -> bool:
 class Workers:
     """The processes of one loop."""
 
-    def __init__(self, count: int, job: Job) -> None:
+    def __init__(self, count: int, threads: int, job: Job) -> None:
         self._count = count
+        self._threads = threads  # in each
         self._job = job
         self._workers: list[_Worker] = []
 
@@ -226,7 +227,7 @@ class Workers:
 
     def _fork(self) -> None:
         with _ctrl_c_put_off():
-            self._workers.extend(_Worker(self._job) for _ in range(self._count))
+            self._workers.extend(_Worker(self._job, self._threads) for _ in range(self._count))
 
     def stop(self) -> None:
         """End the processes that are left, and let go of their memory."""
@@ -267,7 +268,7 @@ def _ctrl_c_put_off() -> Iterator[None]:
 
 
 class _Worker:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, threads: int) -> None:
         """Start the process. Its end of the pipe is closed before the next fork, or its death would go unseen."""
         self._arenas = [Arena() for _ in range(ARENAS)]
         self._asked: deque[int] = deque()
@@ -275,7 +276,7 @@ class _Worker:
         self._connection, theirs = socket.socketpair()
         for end in (self._connection, theirs):
             end.setblocking(True)  # whatever the default timeout is
-        arguments = theirs, job, self._arenas, self._owner
+        arguments = theirs, job, ArenaPool(threads), self._arenas, self._owner
         self._process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments, daemon=True)
         with theirs:
             self._process.start()
@@ -323,15 +324,15 @@ class _Worker:
         )
 
 
-def _serve(connection: socket.socket, job: Job, arenas: list[Arena], owner: int) -> None:
+def _serve(connection: socket.socket, job: Job, pool: ArenaPool, arenas: list[Arena], owner: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the consumer decides what Ctrl-C means
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the parent's handler may save a checkpoint
     threading.Thread(target=_end_with, args=(owner,), daemon=True).start()
     _use_one_thread()
     while True:
-        arena = arenas[connection.recv(1)[0]]
+        arena = pool.arena = arenas[connection.recv(1)[0]]
         try:
-            result = job(arena.receive(connection, copy=True), ArenaPool(arena))
+            result = job(arena.receive(connection, copy=True), pool)
             if isinstance(result[-1], Exception):
                 result[-1] = _fit_to_send(result[-1])
             arena.send(connection, result)
