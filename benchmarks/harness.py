@@ -17,7 +17,7 @@ WORK = Path(os.environ.get("ANYREC_BENCH_WORK", HERE / "work")).absolute()
 TORCH, OPENCV = "torch==2.13.0", "opencv-python-headless"
 # name: (the Python that it needs, then each list of arguments to `pip install`)
 ENVIRONMENTS = {
-    "tools": (None, ["numpy", "pillow", "h5py", "matplotlib"], ["--no-deps", "scikit-image", "scikit-learn"]),
+    "tools": (None, ["numpy", "pillow", "h5py", "matplotlib", "py-spy"], ["--no-deps", "scikit-image", "scikit-learn"]),
     "usual": (None, [TORCH, OPENCV, "lmdb", "h5py", "scipy"]),
     "spdl": (None, [TORCH, OPENCV, "lmdb", "spdl"]),
     "grain": (None, [TORCH, OPENCV, "grain", "array-record"]),

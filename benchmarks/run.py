@@ -6,10 +6,12 @@ import statistics
 import struct
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 from contenders.turns import listing
 from harness import (
     HERE,
@@ -114,6 +116,32 @@ def segmentation(args):
 def gil(args):
     path = packed("photos", ".lmdb")
     return against({"anyrec": ours(path, "gil")}, {"one core": ours(path, "gil", "one")}, args)
+
+
+def gil_share(path, job, *flags, seconds=4, rate=200):
+    """The share of the processor's time in which a thread holds the GIL, by py-spy's samples."""
+    command = [sys.executable, HERE / "contenders/with_anyrec.py", path, job, *flags]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as loading:
+        loading.stdin.write(b"\n" * 1000)
+        loading.stdin.flush()
+        loading.stdout.readline()  # the second epoch is the one that counts
+        times = psutil.Process(loading.pid).cpu_times
+        before, start = sum(times()[:2]), time.perf_counter()
+        spy = Path(python_of("tools")).with_name("py-spy")
+        options = "--gil", "--nonblocking", "--format", "raw", "--rate", rate, "--duration", seconds
+        sh(spy, "record", *options, "--output", WORK / "gil.txt", "--pid", loading.pid, stderr=subprocess.DEVNULL)
+        cores = (sum(times()[:2]) - before) / (time.perf_counter() - start)
+        loading.kill()
+    held = sum(int(line.rpartition(" ")[2]) for line in (WORK / "gil.txt").read_text().splitlines())
+    return round(held / (rate * seconds * cores), 3)
+
+
+def gil_shares(args):
+    found = {job: gil_share(im2rec("photos"), job) for job in ("recipe", "antialiased", "validation")}
+    found["cached"] = gil_share(packed("photos", ".lmdb"), "antialiased", "cache")
+    found["faces"] = gil_share(im2rec("faces"), "decode")
+    found["DLoc"] = gil_share(dloc("matlab"), "decode", "batch=32")
+    return found
 
 
 def large(args):
@@ -337,6 +365,7 @@ WORKS = {
     **{job: partial(recipe, job) for job in ("recipe", "augmented", "validation")},
     "segmentation": segmentation,
     "gil": gil,
+    "gil-shares": gil_shares,
     "large": large,
     "shards": shards,
     "containers": containers,
