@@ -12,7 +12,6 @@ import soundfile
 import anyrec
 from anyrec import ops
 from benchmarks.breadth import wide_inputs as files
-from benchmarks.breadth.commands import command
 from benchmarks.breadth.datasets import DATASETS
 from benchmarks.breadth.interfaces import index, loader, through, torch_loader
 from benchmarks.breadth.plain import last, numbered, write_lmdb
@@ -107,16 +106,13 @@ def column(inputs, case):
     return Race(plain.labels, empty_cache(inputs)(lambda: ds.column("label")), len(ds))
 
 
-def run(name, inputs, case, *arguments):
-    table = ["--table", case.options["table"]] if "table" in case.options else []
-    command(name, case.path_of(inputs), *arguments, *table)
-
-
 def verify(inputs, case):
     path, count = case.path_of(inputs), len(case.pair(inputs).ds)
-    return Race(
-        lambda: last(map(case.plain(path).get, range(count))), partial(run, "verify", inputs, case), count, False
-    )
+
+    def plain():
+        return last(map(case.plain(path).get, range(count))) is not None
+
+    return Race(plain, lambda: anyrec.verify(path, **case.options).ok, count)
 
 
 def convert(inputs, case):
@@ -125,7 +121,7 @@ def convert(inputs, case):
     def plain():
         write_lmdb(inputs.fresh("out"), numbered(map(pickle.dumps, map(case.plain(path).stored, range(count)))))
 
-    return Race(plain, lambda: run("convert", inputs, case, inputs.fresh("out.lmdb")), count)
+    return Race(plain, lambda: anyrec.convert(path, inputs.fresh("out.lmdb"), **case.options), count, same=False)
 
 
 READING = {"index": index, "torch0": partial(torch_loader, workers=0), "loader32": loader}
