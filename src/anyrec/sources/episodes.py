@@ -238,5 +238,5 @@ class Episodes:
         """Return the positions of each sample's steps at these offsets, and which of those repeat an edge."""
         numbers = self.numbers(positions)[:, None]
         wanted = self.ranks[positions, None] + np.array(offsets)
-        found = wanted.clip(self.bounds[numbers], self.bounds[numbers + 1] - 1)
+        found = np.minimum(np.maximum(wanted, self.bounds[numbers]), self.bounds[numbers + 1] - 1)  # clip is slower
         return self.order[found], found != wanted

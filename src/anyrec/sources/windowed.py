@@ -49,9 +49,11 @@ class Windowed(View):
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
         names = list(fields or self.schema)
-        steps = {own: self.episodes.around(positions, own) for own in {(0,), *self._offsets.values()}}
+        steps = {own: self.episodes.around(positions, own) for own in set(self._offsets.values())}
+        here = positions[:, None]
         columns: Columns = {name: steps[self._paddings[name]][1] for name in names if name in self._paddings}
-        wanted = {name: steps[self._offsets.get(name, (0,))][0] for name in names if name not in columns}
+        rows_of = {name: steps[own][0] for name, own in self._offsets.items()}
+        wanted = {name: rows_of.get(name, here) for name in names if name not in columns}
         reads = defaultdict(list)
         for name in wanted:  # a function makes all fields of a step at once
             reads[self.info.is_mapped or self._offsets.get(name)].append(name)
@@ -76,7 +78,7 @@ class Windowed(View):
                     found = self.inner.fetch(rows, group, pool)
                 for name, column in found.items():
                     if name not in wanted:
-                        wanted[name] = steps[0,][0]
+                        wanted[name] = here
                         names.append(name)
                     columns[name] = self._gathered(name, column, rows, rows.searchsorted(wanted[name]), pool)
         return {name: columns[name] for name in names}
