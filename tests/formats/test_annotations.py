@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -108,7 +109,7 @@ def test_coco_is_parsed_again_only_after_a_change(tmp_path, monkeypatch):
     anyrec.open(root, table=INSTANCES)
     parsed = []
     loads = json.loads
-    monkeypatch.setattr(json, "loads", lambda text: parsed.append(str(text)) or loads(text))
+    monkeypatch.setattr(json, "loads", lambda text, **options: parsed.append(str(text)) or loads(text, **options))
     anyrec.open(root, table=INSTANCES)
     assert not any("bbox" in text for text in parsed)
     put(root, {INSTANCES: coco([PERSON])})
@@ -242,3 +243,16 @@ def test_the_hubs_objects_are_boxes_once_their_format_is_stated(tmp_path, cache)
         assert [sample["boxes"].tolist() for sample in ds] == [[wanted], []]
         assert (list(ds.schema), ds.classes[ds[0]["classes"][0]]) == (["image", "boxes", "classes"], "b")
     assert anyrec.open(path, roles={"objects": Boxes("xywh")}, fields=["classes"]).classes == ["a", "b"]
+
+
+def test_coco_opens_without_holding_its_polygons_as_lists(tmp_path):
+    anyrec.open(put(tmp_path / "small", coco_tree()), table=INSTANCES)  # which does the imports
+    text = coco([PERSON | {"id": id, "segmentation": [[123.25] * 400]} for id in range(300)])
+    root = put(tmp_path / "large", coco_tree(text))
+    tracemalloc.start()
+    try:
+        assert len(anyrec.open(root, table=INSTANCES)) == 2
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 6 * len(text)

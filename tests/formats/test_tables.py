@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import pickle
 import re
 import shutil
@@ -282,3 +283,12 @@ def test_a_point_beside_decimal_commas_is_not_taken_for_a_decimal_mark(tmp_path)
     table = "path\tweight\tcount\n0.png\t0,05\t1.200\n1.png\t1,5\t2.400\n"
     root = write(tmp_path / "set", pictures(["0.png", "1.png"]) | {"rows.tsv": table})
     assert values(anyrec.open(root, table="rows.tsv"), "count") == ["1.200", "2.400"]
+
+
+def test_a_column_of_the_table_looks_at_no_picture(tmp_path, monkeypatch):
+    root = write(tmp_path / "set", FLAT | {"rows.csv": "path,score\nc3.png,7\na1.png,5\n"})
+    ds = anyrec.open(root, table="rows.csv")
+    seen, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda path, **options: seen.append(str(path)) or stat(path, **options))
+    assert ds.column("score").tolist() == [7, 5]
+    assert not [path for path in seen if path.endswith(".png")]

@@ -55,6 +55,7 @@ class DialectHints:
     digest: str | None = None  # tells these samples from others, where the data file's own digest does not
     numbers_classes: bool = False  # whether the labels come from names, so that `Options.classes` can renumber them
     follows_table: bool = False  # whether the samples are a table's rows already
+    table_fields: Collection[str] = ()  # its columns, which no other file can change
 
 
 def _distinct(lists: Iterable[Sequence[str]]) -> list[str]:

@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from operator import ne
@@ -31,9 +31,9 @@ _PART_OF_A_NAME = re.compile(r"[\d/\\]")
 class Names:
     """Finds files by any trailing part of their paths. The `mains` are found by their stems too."""
 
-    def __init__(self, paths: Mapping[int, str], mains: Iterable[int]) -> None:
+    def __init__(self, paths: Mapping[int, str], mains: Collection[int]) -> None:
         self.paths = paths
-        self._stems = {row: stem_of(paths[row]) for row in mains}
+        self._mains = mains
         self._depth = max((path.count("/") for path in paths.values()), default=0)
         self._indexes: dict[tuple[int, bool], Mapping[str, list[int]]] = {}
 
@@ -51,10 +51,15 @@ class Names:
         parts = name.count("/") + 1
         if parts > self._depth + 1:
             return ()
+        spelled: Callable[[str], str] = stem_of if is_stem else str
+        if parts > 1:  # a last part that no two files share needs no further index
+            found = self._ending_in(name.rpartition("/")[2], is_stem=is_stem)
+            if len(found) <= 1:
+                return [row for row in found if f"/{spelled(self.paths[row])}".endswith(f"/{name}")]
         if (parts, is_stem) not in self._indexes:
             index = self._indexes[parts, is_stem] = defaultdict(list)
-            for row, path in (self._stems if is_stem else self.paths).items():
-                index["/".join(path.rsplit("/", parts)[-parts:])].append(row)
+            for row in self._mains if is_stem else self.paths:
+                index["/".join(spelled(self.paths[row]).rsplit("/", parts)[-parts:])].append(row)
         return self._indexes[parts, is_stem].get(name, ())
 
 
@@ -206,21 +211,30 @@ def lists_samples(content: ListData, names: Names) -> bool:
     return False
 
 
+def _is_file_name(cell: str | int) -> bool:
+    return bool(FILE_NAME.fullmatch(str(cell).strip()))
+
+
 def path_columns(sheet: Sheet, names: Names) -> list[str]:
     """Return the column that names the samples, if there is one, and then the further ones that hold paths."""
+    stated = [name for name in PATH_COLUMNS if name in sheet.columns][:1]
     counts = {}
     paths = []
     for name, cells in sheet.columns.items():
+        if name in stated:
+            continue
         distinct = {cell for cell in cells if isinstance(cell, str | int) and cell != ""}
-        naming = list(filter(names.find, distinct))
+        naming = distinct
+        if stated:  # then only further paths are sought, and most cells need no look-up
+            naming = set(filter(_is_file_name, distinct))
+        naming = set(filter(names.find, naming))
         counts[name] = len(naming)
-        if 2 * sum(bool(FILE_NAME.fullmatch(str(cell).strip())) for cell in naming) > len(distinct):
+        if 2 * sum(map(_is_file_name, naming)) > len(distinct):
             paths.append(name)
     most = max(counts.values(), default=0)
-    stated = [name for name in PATH_COLUMNS if name in counts]
     if not most and not stated:
         return []
-    best = stated[:1] or [name for name in counts if counts[name] == most]
+    best = stated or [name for name in counts if counts[name] == most]
     best = [name for name in best if name in paths][:1] or best
 
     def differs(name: str) -> bool:

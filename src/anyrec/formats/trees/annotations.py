@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from posixpath import basename, dirname
 from typing import Any
 from xml.etree import ElementTree
@@ -31,9 +32,11 @@ from anyrec.schema import Absent, Array, Field, Options, field_of
 from anyrec.sources.base import Source
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File
+from anyrec.storage.workarounds import stopped
 
 MAX_SNIFFED = 24
 MIN_POLYGON = 6  # pycocotools takes four numbers for a box
+NO_SHAPE = msgpack.packb([])
 
 YAML = (".yaml", ".yml")
 MAX_SHARE = 2  # larger numbers are pixels
@@ -76,7 +79,7 @@ def open_coco(members: Members, tables: Mapping[str, File | None], options: Opti
             "area": np.array([own.get("area", own["bbox"][2] * own["bbox"][3]) for own in objects], np.float32),
         }
         if "masks" in wanted:
-            found["masks"] = _masks([own.get("segmentation") or [] for own in objects], *size)
+            found["masks"] = _masks([msgpack.unpackb(own.get("segmentation") or NO_SHAPE) for own in objects], *size)
         if "keypoints" in wanted:
             rows = [own.get("keypoints") or [0, 0, 0] * about["points"] for own in objects]
             found["keypoints"] = np.array(rows, np.float32).reshape(len(objects), about["points"], 3)
@@ -125,18 +128,28 @@ def _masks(shapes: list[Any], width: int, height: int) -> Array:
     return masks
 
 
+@stopped()  # the collector would walk the growing lists again and again
 def _as_arrays(members: Members, tables: Mapping[str, File | None], pattern: str | None) -> dict[str, Array]:
     images: list[dict[str, Any]] = []
     categories: dict[Any, dict[str, Any]] = {}
+    pack = msgpack.Packer().pack
+
+    def with_packed_shape(own: dict[str, Any]) -> dict[str, Any]:
+        """Polygons are most of the file, take four times the memory as lists, and only masks need them."""
+        if own.get("segmentation") and "image_id" in own:
+            own["segmentation"] = pack(own["segmentation"])
+        return own
+
+    parse = partial(json.loads, object_hook=with_packed_shape)
     for path, file in tables.items():
         with wrap_parse_errors(f"{path}, if it is COCO's JSON,"):
-            _join(json.loads(file.read() if file else members.get(path) or b""), images, categories, path)
+            _join(parse(file.read() if file else members.get(path) or b""), images, categories, path)
     with wrap_parse_errors(listed(tables)):
         objects = [own for image in images for own in image["objects"]]
         points = max((len(own.get("keypoints") or ()) // 3 for own in objects), default=0)
         has = {"image": True, "image_id": True, "captions": any(image["captions"] for image in images)}
         has |= {"masks": any(own.get("segmentation") for own in objects), "keypoints": bool(points)}
-        records = byte_keys(list(map(msgpack.packb, images)))
+        records = byte_keys(list(map(pack, images)))
         about = {"categories": [categories[id] for id in sorted(categories)], "points": points, "has": has}
     about["digest"] = xxhash.xxh3_128_hexdigest(records.blob.data)
     files = [image["file_name"] for image in images]

@@ -71,6 +71,8 @@ class TreeLists:
 
     def check_numbered_alike(self, open_tree: OpenTree) -> None:
         """Refuse lists of which one has its own numbers and one leaves them to the class folders, as UCF101's do."""
+        if not any(map(_is_held_out, self._survey["tables"])):  # which spares an index of all files
+            return
         paths = [*self._lists[:1], *filter(_is_held_out, self._lists[1:])][:2]
         if len(paths) < 2:
             return

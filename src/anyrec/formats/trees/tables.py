@@ -26,6 +26,7 @@ from anyrec.sources.facts import SourceInfo
 from anyrec.sources.views import Selected
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File
+from anyrec.storage.workarounds import stopped
 from anyrec.threads import Pool
 
 OpenTree = Callable[[Members, Options, Collection[int] | None], Source]
@@ -36,6 +37,7 @@ def by_keys(source: Source, files: Sequence[File], options: Options) -> Source:
     tables = [ListData(file.name, file.read()) for file in files]
     digest = _digest(tables, options)
 
+    @stopped()
     def build() -> dict[str, Array]:
         keys = {position: str(printable(source.key(position))) for position in range(len(source))}
         rows = Rows(tables, Names(keys, keys))
@@ -70,6 +72,7 @@ def by_files(members: Members, tables: Sequence[ListData], options: Options, ope
     def tree_of(files: Collection[int]) -> Source:
         return open_tree(members, replace(options, split=None), files)
 
+    @stopped()  # the collector would walk the growing lists again and again
     def build() -> dict[str, Array]:
         paths = {row: path for path, row in dict(zip(members.paths(), range(len(members)), strict=True)).items()}
         rows = _rows_in_split(members, paths, tables, options.split)
@@ -248,7 +251,7 @@ class Tabled(Selected):
             self._columns[field] = number
             self.schema[field] = Field(kind, dtype, optional=optional)
         info = info or inner.info
-        hints = replace(info.hints, follows_table=True, find_version=self._version)
+        hints = replace(info.hints, follows_table=True, table_fields=tuple(self._columns), find_version=self._version)
         if files is not None:  # turning a picture would part it from its mask
             if about["names_all_files"]:
                 del self.schema[next(iter(inner.schema))]
