@@ -201,6 +201,7 @@ class Pool:
     """Threads and batch memory, which come when first needed and are gone when the `with` block ends."""
 
     wants_files = False
+    may_keep = True  # whether a source may keep what it has decoded for a later read
     lazy: frozenset[str] = frozenset()  # the fields that a source may give as `Lazy` values
     in_any_parts = False  # whether all parts of a value are wanted in turn, so that even a small one is best lazy
     kept: Any = None  # the `Kept` that holds what the reads of an epoch share
@@ -245,7 +246,7 @@ class Pool:
 
     def without_reuse(self) -> "Pool":
         """Return a pool of the same threads, which keeps no memory once it is dropped."""
-        return self._with(_spare=None)
+        return self._with(_spare=None, may_keep=False)
 
     def for_files(self) -> "Pool":
         """Return this pool for a read that wants images as their files hold them. All views pass it on to the cache."""

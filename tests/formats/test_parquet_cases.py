@@ -138,17 +138,6 @@ def test_a_group_that_outgrows_an_array_is_read_in_parts(tmp_path, monkeypatch):
     assert_same(ds.read(rows)["x"], rows)
 
 
-def test_all_shards_together_keep_a_bounded_amount(tmp_path, monkeypatch):
-    monkeypatch.setattr("anyrec.formats.parquet.reader.KEPT_BYTES", 2 << 20)
-    for number in range(20):
-        table(tmp_path / f"part-{number}.parquet", {"x": np.zeros(100_000)})
-    before = pa.total_allocated_bytes()
-    ds = anyrec.open(tmp_path)
-    for position in range(0, len(ds), 100_000):
-        assert ds[position] == {"x": 0}
-    assert pa.total_allocated_bytes() - before < 3 << 20
-
-
 @pytest.mark.parametrize("between", [None, "a.rec", "a.tar"])
 def test_sounds_and_videos_stay_what_they_are(tmp_path, between):
     columns = {

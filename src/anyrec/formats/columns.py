@@ -248,23 +248,28 @@ def values_of(column: Any) -> Column:
     column = getattr(column, "storage", column)
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
+    is_number = _is_number(column.type)
+    if not is_number and not _is_list(column.type):
+        return list(column.to_pylist())
+    if column.null_count == len(column) > 0:
+        return [None] * len(column)
     if column.null_count:
         valid = column.is_valid().to_pylist()
         present = iter(values_of(rows_of(column, np.flatnonzero(valid))))
         return [next(present) if is_valid else None for is_valid in valid]
-    if _is_number(column.type):
+    if is_number:
         numbers: Array = column.to_numpy(zero_copy_only=False, writable=True)
         return numbers
-    if not _is_list(column.type):
-        return list(column.to_pylist())
     flat = values_of(column.flatten())
     if not pa.types.is_fixed_size_list(column.type):
+        if len(column) == 1:
+            return [_stacked(flat)]
         ends = column.offsets.to_numpy() - column.offsets[0].as_py()
     elif isinstance(flat, np.ndarray):
         return flat.reshape(len(column), column.type.list_size, *flat.shape[1:])
     else:
         ends = column.type.list_size * np.arange(len(column) + 1)
-    return [_stacked(flat[start:end].copy()) for start, end in pairwise(ends)]
+    return [_stacked(flat[start:end].copy()) for start, end in pairwise(ends.tolist())]
 
 
 def _stacked(rows: Column) -> Any:
@@ -308,7 +313,7 @@ def files_in_group(container: Table, name: str, position: int) -> list[bytes]:
     start, end = container.bounds[after - 1 : after + 1].tolist()
     with suppress(DataError):
         rows = start + evenly_spaced(end - start, MODE_PROBES)
-        return list(filter(None, container.take(rows, {name: files_of}, SERIAL)[name]))
+        return list(filter(None, container.take(rows, {name: files_of}, SERIAL.without_reuse())[name]))
     return []
 
 

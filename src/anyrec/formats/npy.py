@@ -22,8 +22,9 @@ from anyrec.lazy import cached_property
 from anyrec.schema import Array, Options, Shape
 from anyrec.storage.cache import CacheEntry
 from anyrec.storage.file import File
+from anyrec.storage.kept import HELD_BYTES, Held
 from anyrec.storage.naming import Naming
-from anyrec.storage.rows import read_box, read_header, read_rows
+from anyrec.storage.rows import GAP_BYTES, read_box, read_header, read_rows
 from anyrec.threads import SERIAL, Pool
 
 LONE_NAME = "data"  # the same in all shards
@@ -46,6 +47,8 @@ class _Stored:
             raise ValueError(f"it has {size - self.start} bytes for {list(self.shape)} of {self.dtype}")
         self.is_in_place = bool(needed) and not self.dtype.hasobject and not (member and member.compress_type)
         self.is_loaded = not self.is_in_place and (self.dtype.hasobject or size <= SMALL_BYTES)
+        self._held = Held()
+        self._spent = 0  # on scattered reads, as the bytes that one read would have given in that time
         if member and self.is_in_place:
             sizes = _LOCAL_HEADER.unpack(file.read(member.header_offset, _LOCAL_HEADER.size))
             self.start += member.header_offset + _LOCAL_HEADER.size + sum(sizes)
@@ -61,6 +64,19 @@ class _Stored:
         if self.is_fortran:
             return self._in_place(self.shape[::-1], picks[::-1]).T
         return self._in_place(self.shape, picks)
+
+    def in_memory(self, pieces: int) -> Any:
+        """Return the whole array once reads of so many `pieces` have cost as much as that does, and None before."""
+        whole = self._held.get("whole")
+        if whole is not None:
+            self.file.read_many([0], [0])  # which fails if the file has changed
+            return whole
+        self._spent += pieces * GAP_BYTES
+        if math.prod(self.shape) * self.dtype.itemsize < min(self._spent, HELD_BYTES):
+            self._spent = 0
+            whole = self.read((slice(None),) * len(self.shape))
+            self._held.keep("whole", whole, whole.nbytes)
+        return whole
 
     def _in_place(self, shape: Shape, picks: tuple[Any, ...]) -> Array:
         axis = next((at for at, pick in enumerate(picks) if isinstance(pick, np.ndarray)), None)
@@ -143,11 +159,17 @@ class NumpyVariable(Variable):
 
     def take(self, rows: Array, axis: int, dtype: np.dtype[Any], pool: Pool, *, reverse: bool = False) -> Array:
         stored = self._stored
-        if not stored.is_in_place or stored.is_fortran or axis or self._names or self.kind != "numeric":
-            return super().take(rows, axis, dtype, pool, reverse=reverse)
-        starts = stored.start + rows * (math.prod(self.shape[1:]) * stored.dtype.itemsize)
-        axes = batch_axes(self.ndim, 0, reverse)
-        return read_rows(self.file, starts, self.shape[1:], stored.dtype, axes, dtype, pool)
+        axes = batch_axes(self.ndim, axis, reverse)
+        is_plain = stored.is_in_place and self.kind == "numeric"
+        if is_plain and not (stored.is_fortran or axis or self._names):
+            starts = stored.start + rows * (math.prod(self.shape[1:]) * stored.dtype.itemsize)
+            return read_rows(self.file, starts, self.shape[1:], stored.dtype, axes, dtype, pool)
+        if is_plain and pool.may_keep:
+            slower = self.shape[axis + 1 : len(stored.shape)] if stored.is_fortran else self.shape[:axis]
+            whole = stored.in_memory(len(rows) * math.prod(slower))
+            if whole is not None:
+                return np.ascontiguousarray(self._column(whole).transpose(axes)[rows], dtype)
+        return super().take(rows, axis, dtype, pool, reverse=reverse)
 
     def samples_per_chunk(self, axis: int) -> int:
         is_outermost = axis == (len(self._stored.shape) - 1) * self._stored.is_fortran

@@ -52,6 +52,8 @@ class Table(Container, ABC):
 
 def rows_of(array: Any, rows: Array) -> Any:
     """Return these rows of an array of any type."""
+    if len(rows) == 1:
+        return array.slice(rows.item(), 1)
     if len(rows) == len(array) and (np.diff(rows) == 1).all():
         return array
     try:

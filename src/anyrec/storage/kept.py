@@ -5,11 +5,13 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 from anyrec.threads import resting
 
 ENTRY_BYTES = 1 << 10  # what a value takes beyond its elements
+HELD_BYTES = 256 << 20  # by all files together
 
 _all: "weakref.WeakSet[Kept]" = weakref.WeakSet()
 
@@ -62,6 +64,32 @@ class Kept:
                 self._size += entry.size
             while self._size > self._budget:
                 self._size -= self._entries.popitem(last=False)[1].size
+
+
+class Held(dict[Hashable, Any]):
+    """What one file keeps for later reads. A value goes with the file, or when it is the oldest of all files'."""
+
+    def keep(self, key: Hashable, value: Any, size: int) -> None:
+        """Add a value of `size` bytes, if it fits at all."""
+        if size < HELD_BYTES:
+            self[key] = value
+            _claims.get(object(), lambda: _Claim(weakref.ref(self), key, size))
+
+
+@dataclass
+class _Claim:
+    """A held value's part of the budget."""
+
+    holder: "weakref.ref[Held]"
+    key: Hashable
+    nbytes: int
+
+    def __del__(self) -> None:
+        held = self.holder() or Held()
+        held.pop(self.key, None)
+
+
+_claims = Kept(HELD_BYTES)
 
 
 def _clear_all() -> None:

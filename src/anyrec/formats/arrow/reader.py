@@ -104,7 +104,12 @@ class Arrow(Table):
     def take(self, rows: Array, converters: dict[str, Convert], pool: Pool) -> dict[str, Column]:
         batches = self.bounds.searchsorted(rows, "right") - 1
         starts = rows - self.bounds[batches]
-        spans = list(zip(batches.tolist(), starts.tolist(), (starts + 1).tolist(), strict=True))
+        spans: list[Span] = []
+        for batch, start in zip(batches.tolist(), starts.tolist(), strict=True):
+            if spans and spans[-1][::2] == (batch, start):  # neighbours are read together
+                spans[-1] = batch, spans[-1][1], start + 1
+            else:
+                spans.append((batch, start, start + 1))
         columns = {}
         for name, convert in converters.items():
             with wrap_parse_errors(f"{self.file.name}: the column {name!r}"):

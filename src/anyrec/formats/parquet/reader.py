@@ -1,10 +1,10 @@
 """Reads a Parquet file's footer and rows, and of those only the wanted columns."""
 
-import weakref
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, NoReturn
+from itertools import chain, pairwise
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from anyrec.keys import offsets_of
 from anyrec.schema import Array, Column, evenly_spaced
 from anyrec.sources.base import joined, picked
 from anyrec.storage.file import File, Stream
+from anyrec.storage.kept import ENTRY_BYTES, Held
 from anyrec.threads import Pool
 
 MAX_GROUP_BYTES = 8 << 30
@@ -26,9 +27,8 @@ MEASURED_ROWS = 64  # at a time, where they must be decoded for it
 OFFSET_BYTES = 8
 
 ROUND_BYTES = 64 << 20  # asked for at once
-KEPT_BYTES = 64 << 20  # of the row groups that are kept for the next read, in all files together
-MAX_KEPT = 256
 SIZE_PROBES = 8
+_NUMBERS = (pa.IntegerArray, pa.FloatingPointArray)
 
 Group = dict[str, list[Any]]  # each column as Arrow's arrays
 
@@ -81,15 +81,6 @@ def _string_bytes(array: Any) -> int:
     return int(array.nbytes)
 
 
-class _Kept(NamedTuple):
-    wanted: tuple[list[int], list[str]]  # the group's number, and the columns' names
-    group: Group
-    size: int
-
-
-_kept: dict[int, _Kept] = {}  # by the id of the file's container, the oldest first
-
-
 class Parquet(Table):
     """A Parquet file's row groups. A chunk is one group's part of a leaf, of which a nested column has several."""
 
@@ -116,7 +107,8 @@ class Parquet(Table):
         self.checks_pages = True
         self._checked: set[tuple[int, ...]] = set()
         self._steps: dict[tuple[int, ...], int] = {}  # a batch's rows, by group and leaves
-        weakref.finalize(self, _kept.pop, id(self), None)
+        self._starts: list[int] = self.bounds.tolist()
+        self._kept = Held()  # groups, by their number and their columns' names
 
     def leaves(self, names: Sequence[str]) -> list[int]:
         """Return the stored columns of some of the table's."""
@@ -187,27 +179,54 @@ class Parquet(Table):
 
     def take(self, rows: Array, converters: dict[str, Convert], pool: Pool) -> dict[str, Column]:
         """Read these rows of some columns, and convert each part from Arrow."""
-        names = list(converters)
-        order = np.argsort(rows, kind="stable")
+        names = tuple(converters)
+        if self._kept:
+            self.file.read_many([0], [0])  # which fails if the file has changed
+        if len(rows) == 1:  # one sample's read, without the bookkeeping of many
+            number = bisect_right(self._starts, rows.item()) - 1
+            if group := self._kept.get((number, names)):
+                return self._columns(group, number, rows - self._starts[number], converters)
+        order = rows.argsort(kind="stable")
         shares = _shares(rows[order], self.bounds)
 
-        def read(numbers: list[int]) -> list[list[Column]]:
-            parts = []
-            for number, group in zip(numbers, self._read(numbers, names), strict=False):
-                with reading(f"{self.file.name}: row group {number}"):
-                    parts.append([self._rows(group[name], shares[number], name, converters[name]) for name in names])
-            return parts
+        def share_of(number: int, group: Group) -> dict[str, Column]:
+            count = self._starts[number + 1] - self._starts[number]
+            if shares[number][-2:].tolist() == [count - 2, count - 1]:  # a pass in order, which is done with the group
+                self._kept.pop((number, names), None)
+            elif pool.may_keep and (number, names) not in self._kept:
+                size = sum(ENTRY_BYTES + array.get_total_buffer_size() for array in chain(*group.values()))
+                self._kept.keep((number, names), group, size)
+            return self._columns(group, number, shares[number], converters)
 
-        parts = [part for found in pool.map(read, self._rounds(list(shares), pool)) for part in found]
-        back = np.argsort(order)
-        return {name: picked(joined([part[at] for part in parts]), back) for at, name in enumerate(names)}
+        def read(numbers: list[int]) -> list[dict[str, Column]]:
+            return list(map(share_of, numbers, self._read(numbers, names)))
+
+        kept = {number: self._kept.get((number, names)) for number in shares}
+        parts = {number: share_of(number, group) for number, group in kept.items() if group}
+        missing = [number for number in shares if number not in parts]
+        parts.update(zip(missing, chain(*pool.map(read, self._rounds(missing, pool))), strict=True))
+        back = order.argsort()
+        return {name: picked(joined([parts[number][name] for number in shares]), back) for name in names}
+
+    def _columns(self, group: Group, number: int, rows: Array, converters: dict[str, Convert]) -> dict[str, Column]:
+        """Convert some rows of a group."""
+        try:
+            return {name: self._rows(group[name], rows, name, convert) for name, convert in converters.items()}
+        except Exception:
+            with reading(f"{self.file.name}: row group {number}"):  # not around the work, which it would slow
+                raise
 
     def _rows(self, arrays: list[Any], rows: Array, name: str, convert: Convert) -> Column:
-        """Convert some rows of a group's column."""
-        if len(arrays) > 1:
-            shares = _shares(rows, offsets_of(list(map(len, arrays))))
-            return joined([self._rows([arrays[at]], share, name, convert) for at, share in shares.items()])
-        return self.converted(rows_of(arrays[0], rows), name, convert)
+        """Convert some sorted rows of a group's column."""
+        first, *others = arrays
+        if others and rows[0] >= len(first):
+            return self._rows(others, rows - len(first), name, convert)
+        if others and rows[-1] >= len(first):
+            halves = np.split(rows, [rows.searchsorted(len(first))])
+            return joined([self._rows(arrays, half, name, convert) for half in halves])
+        if isinstance(first, _NUMBERS) and not first.null_count:  # numpy picks them sooner than Arrow
+            return picked(first.to_numpy(), rows)
+        return self.converted(rows_of(first, rows), name, convert)
 
     def damaged_groups(self) -> Iterator[str]:
         """Describe each row group that cannot be read."""
@@ -218,17 +237,12 @@ class Parquet(Table):
                 yield str(error)
 
     def _rounds(self, numbers: list[int], pool: Pool) -> list[list[int]]:
-        largest = max(self._groups[number].total_byte_size for number in numbers)
+        largest = max((self._groups[number].total_byte_size for number in numbers), default=0)
         spans = pool.slices(len(numbers), max(1, ROUND_BYTES // max(1, largest)))
         return [numbers[span.start : span.stop] for span in spans]
 
-    def _read(self, numbers: list[int], names: list[str]) -> Iterator[Group]:
+    def _read(self, numbers: list[int], names: Sequence[str]) -> Iterator[Group]:
         """Yield these row groups. Their bytes are asked for together, which matters on a server."""
-        kept = _kept.get(id(self))
-        if kept and kept.wanted == (numbers, names):
-            self.file.read_many([0], [0])  # which fails if the file has changed
-            yield kept.group
-            return
         leaves = self.leaves(names)
         with reading(self.file.name):
             chunks = [chunk for number in numbers for chunk in self.chunks(number, leaves)]
@@ -241,9 +255,6 @@ class Parquet(Table):
             with reading(f"{self.file.name}: row group {number}"):
                 step = self._steps.get((number, *leaves)) or self._batch_rows(number, leaves, stream)
                 group = {name: self._arrays(opened, number, name, step) for name in names}
-            if len(numbers) == 1:
-                size = sum(array.get_total_buffer_size() for arrays in group.values() for array in arrays)
-                _keep(id(self), _Kept((numbers, names), group, size))
             yield group
 
     def _arrays(self, opened: Any, number: int, name: str, step: int) -> list[Any]:
@@ -270,24 +281,12 @@ class Parquet(Table):
         return step
 
 
-def _keep(owner: int, group: _Kept) -> None:
-    """Keep a file's row group, and drop the oldest of others. It takes no lock, which a fork could leave held."""
-    if group.size > KEPT_BYTES:
-        return
-    _kept.pop(owner, None)
-    _kept[owner] = group
-    total = 0
-    for other, kept in reversed(_kept.copy().items()):
-        total += max(kept.size, KEPT_BYTES // MAX_KEPT)
-        if total > KEPT_BYTES:
-            _kept.pop(other, None)
-
-
 def _shares(rows: Array, bounds: Array) -> dict[int, Array]:
     """Share sorted rows out among the parts with these bounds, and count them from each part's start."""
     owners = bounds.searchsorted(rows, "right") - 1
-    parts, starts = np.unique(owners, return_index=True)
-    return dict(zip(parts.tolist(), np.split(rows - bounds[owners], starts[1:]), strict=True))
+    within = rows - bounds[owners]
+    ends = ((owners[1:] != owners[:-1]).nonzero()[0] + 1).tolist()
+    return {owners.item(start): within[start:end] for start, end in pairwise([0, *ends, len(rows)])}
 
 
 def _start_of(chunk: Any) -> int:
