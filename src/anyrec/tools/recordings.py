@@ -66,8 +66,10 @@ class Played(View):
 
 def _read_through(sound: Sound) -> None:
     """Decode a sound in pieces, as it may be too long to hold."""
-    length = Span(sound).length
+    span = Span(sound)
+    length = span.length
     for start in range(0, length, PIECE):
-        span = Span(sound)
+        if start:  # a span is read only once
+            span = Span(sound)
         span.cut(start, min(PIECE, length - start))
         span.read()
