@@ -5,8 +5,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from anyrec.threads import resting
 
@@ -76,8 +75,7 @@ class Held(dict[Hashable, Any]):
             _claims.get(object(), lambda: _Claim(weakref.ref(self), key, size))
 
 
-@dataclass
-class _Claim:
+class _Claim(NamedTuple):
     """A held value's part of the budget."""
 
     holder: "weakref.ref[Held]"
