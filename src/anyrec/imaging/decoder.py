@@ -87,13 +87,14 @@ class ColumnDecoder:
         self._slots = Slots(len(self.values), pool)
         self._role = self.field.role
         self._roles: dict[object, Role] = {}
+        self._rates: dict[int, int] = {}
         if self._is_light():
             self._decode_slice(range(len(self.values)))
         else:
             pool.map(self._decode_slice, pool.slices(len(self.values), MAX_IN_TASK))
         kinds = {type(seeded.op) for seeded in self.ops}
         if (self._role == "audio" or RandomSpan in kinds) and Resample not in kinds:
-            check_one_rate(self.name, self.values, self.location)
+            check_one_rate(self.name, self.values, self._rates, self.location)
         return self._slots.column()
 
     def _is_light(self) -> bool:
@@ -157,7 +158,9 @@ class ColumnDecoder:
     def _moved(self, at: int, value: Any, seeded: SeededOp, op: Op | SoundOp) -> Any:
         """Note which part an op keeps. No pixel or sample is read for it yet."""
         if not isinstance(op, Op):
-            return with_sound_op(self.name, value, op, seeded.random[at][0], partial(seeded.length, at))
+            value = with_sound_op(self.name, value, op, seeded.random[at][0], partial(seeded.length, at))
+            self._rates[at] = getattr(value, "rate", 0)
+            return value
         if type(value) is Region and self._has_no_pixels(value, seeded):
             value = value.read()
         if self._role == "instances" and value is not None:

@@ -1,6 +1,6 @@
 """Applies the ops for sound to a file or an array."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -40,9 +40,9 @@ def _start(name: str, length: int, samples: int, draw: float, in_group: Callable
     return int(draw * (max(0, shared - samples) + 1))
 
 
-def check_one_rate(name: str, values: Column, location: Callable[[int], str]) -> None:
-    """Refuse a batch of files that differ in their sample rate."""
-    rates = {Span(value).rate: at for at, value in enumerate(values) if file_of(value)}
+def check_one_rate(name: str, values: Column, known: Mapping[int, int], location: Callable[[int], str]) -> None:
+    """Refuse a batch of files that differ in their sample rate. Those that an op has opened are `known`."""
+    rates = {known.get(at) or Span(value).rate: at for at, value in enumerate(values) if file_of(value)}
     if len(rates) > 1:
         found = " and ".join(f"{rate} Hz ({location(at)})" for rate, at in rates.items())
         raise UsageError(f"{name!r} has sounds of {found} in one batch; load it with ops.Resample({min(rates)})")
