@@ -364,3 +364,13 @@ def test_renaming_gives_the_same_reading_or_a_refusal(tmp_path, forms, seed):
 def test_a_table_of_one_class_keeps_its_label(tmp_path, form):
     files = {path: content(path, 0) for path in each("cat/c{}.png", "dog/d{}.png")} | {"some.txt": b"d1\nd2\n"}
     assert anyrec.open(stored(tmp_path, form, files), table="some.txt").column("label").tolist() == [1, 1]
+
+
+@every_form
+def test_litter_and_notes_are_found_far_into_a_long_listing(tmp_path, form):
+    pictures = [f"{at:03}.png" for at in range(600)]
+    others = ["300/.hidden.png", "400/__MACOSX/1.png", "README"]
+    picture = content("a.png", 0)
+    ds = anyrec.open(stored(tmp_path, form, dict.fromkeys([*pictures, *others], picture)))
+    assert len(ds) == len(pictures)
+    assert list(ds.source.info.metadata) == ["README"]

@@ -1,5 +1,6 @@
 """Runs the command line, and prints its errors. Commands import their tools late, so that each starts quickly."""
 
+import gc
 import logging
 import shlex
 import sys
@@ -137,6 +138,7 @@ def _before_any_command(
 
 def main() -> None:
     """Run a command. It exits with 2 after a wrong call, and with 1 after any other error."""
+    gc.freeze()  # or the collector walks all that was imported, also at the end
     logging.basicConfig(format="anyrec: %(message)s")
     try:
         with wrap_os_errors("the output"):

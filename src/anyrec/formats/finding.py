@@ -17,7 +17,7 @@ from anyrec.layouts import files
 from anyrec.layouts.decide import AmbiguousError, Choice
 from anyrec.layouts.doubts import against_classes
 from anyrec.layouts.files import Shelf, gap_in
-from anyrec.layouts.names import ALL_SPLITS, is_image, is_litter, is_only_a_split, is_plain_file
+from anyrec.layouts.names import ALL_SPLITS, is_image, is_litter, is_only_a_split, is_plain_file, without_litter
 from anyrec.layouts.splits import numbered_alike
 from anyrec.layouts.stems import MAX_NAMED, summarised, top_folder
 from anyrec.redaction import url_name
@@ -35,6 +35,7 @@ from anyrec.threads import Pool
 SPLIT_DEPTH = 2  # a split's folder is the one that is opened, or the one above, as in val/images
 MAX_CARD_BYTES = 1 << 20
 
+_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _BACKUP_SUFFIX = re.compile(r"(\.[^./]*|~)$")
 _CARD = re.compile(rb"\s*---\r?\n(.*?)\n---", re.DOTALL)
 
@@ -105,7 +106,7 @@ class Finder:
             return DataFiles([self._lister.tree(folder)])
         walked = self._lister.walk(folder)  # what a loop leads to is either found anyway, or lies outside
         files.refuse_stores(url_name(folder), walked.names)
-        shelf = Shelf(url_name(folder), [name for name in walked.names if name and not is_litter(name)])
+        shelf = Shelf(url_name(folder), without_litter(list(filter(None, walked.names))))
         if not shelf.names:
             raise FormatError(f"{shelf.folder} holds no data file that anyrec reads, and no other files")
         others = [name for name in shelf.names if not is_image(name)]
@@ -183,7 +184,7 @@ class Finder:
     def _refuse_further_datasets(self, folder: str, data: File) -> None:
         names = []
         with suppress(OSError):  # reading a database takes no right to list its folder
-            names = [name for name in self._lister.walk(folder).names if not is_litter(name)]
+            names = without_litter(self._lister.walk(folder).names)
         named = [name for name in names if self._naming.is_data(name) and name != data.basename]
         others = self._further(folder, [data.basename], named)
         if others:
@@ -195,11 +196,10 @@ class Finder:
         """Only the content can explain some names. `a.rec.bak` beside `a.rec` is a backup."""
         unknown = [name for name in names if self._may_be_data(name) and not self._naming.is_data(name)]
         known = set(names).difference(unknown)
-        unknown = natural_order([name for name in unknown if _BACKUP_SUFFIX.sub("", name) not in known])
-        probes = {posixpath.splitext(name)[1]: name for name in unknown}
-        if not data and not self._further(folder, [], list(probes.values())):  # a tree may have millions
+        unknown = sorted(name for name in unknown if _BACKUP_SUFFIX.sub("", name) not in known)
+        if not data and not self._further(folder, [], _last_of_each_suffix(unknown)):  # a tree may have millions
             return
-        missed = self._further(folder, data, unknown)
+        missed = self._further(folder, data, natural_order(unknown))
         if missed:
             problem = f"{shelf.folder} holds data in {missed[0]}, whose suffix anyrec does not know"
             raise AmbiguousError(problem, [shelf.source(own) for own in ([*data, *missed], data) if own])
@@ -220,6 +220,12 @@ class Finder:
 
     def _may_be_data(self, name: str) -> bool:
         return not is_plain_file(name) and not self._naming.is_sidecar(name)
+
+
+def _last_of_each_suffix(names: Sequence[str]) -> list[str]:
+    """Take sorted names. Those with their digits in the same places are in natural order, which is slow to make."""
+    lasts = {(as_bytes(name).translate(_ZEROS), name.rpartition(".")[2]): name for name in names}
+    return list({posixpath.splitext(name)[1]: name for name in natural_order(list(lasts.values()))}.values())
 
 
 def _is_unasked_litter(match: str, pattern: str) -> bool:

@@ -1,5 +1,6 @@
 """What folders and archives have in common: files with paths."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -64,6 +65,11 @@ class Members(Records):
     def paths(self) -> list[str]:
         """Return the path of each row."""
         return texts_of(self.keys)
+
+    def paths_if(self, suffixes: Iterable[str]) -> list[str]:
+        """Return all paths, or none if a quick search shows that none has any of these suffixes."""
+        sign = rf"\.(?:{'|'.join(suffix[1:] for suffix in suffixes)})"
+        return self.paths() if re.search(sign, text_of(self.keys.blob.tobytes()), re.IGNORECASE) else []
 
     @abstractmethod
     def file_at(self, row: int) -> File:

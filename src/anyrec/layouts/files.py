@@ -45,8 +45,8 @@ MAX_OFFERED = 3  # so that the advice has room for the call that joins them
 FilesBySplit = Mapping[str, list[str]]  # the files of each
 
 _STORES = {
-    "a Delta table, whose log says which files count; export it with deltalake": r"(^|/)_delta_log/",
-    "a Zarr store, which anyrec does not read; open it with zarr": r"(^|/)(\.zarray|\.zgroup|zarr\.json)$",
+    "a Delta table, whose log says which files count; export it with deltalake": r"/_delta_log/",
+    "a Zarr store, which anyrec does not read; open it with zarr": r"/(\.zarray|\.zgroup|zarr\.json)$",
 }
 _COMPANION = (".mat", ".h5", ".hdf5", ".parquet")
 _CLASS_ARCHIVE = re.compile(r"(.*/)?n\d{8}\.\w+")  # WordNet's ids, as in ImageNet
@@ -166,7 +166,7 @@ def _grouped(names: Iterable[str], keys: Iterable[str]) -> dict[str, list[str]]:
 
 def refuse_stores(where: str, names: Sequence[str]) -> None:
     """Raise if the files belong to a store whose own metadata says what they mean."""
-    lines = "\n".join(names)
+    lines = "/" + "\n/".join(names)
     for problem, marker in _STORES.items():
         if re.search(marker, lines, re.MULTILINE):
             raise FormatError(f"{where} is or holds {problem}, and write the samples with anyrec.Writer")

@@ -5,7 +5,7 @@ one, or order the advice.
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 
 from anyrec.roles import Boxes, Role
@@ -99,6 +99,7 @@ LITTER = (
     "Thumbs.db",
     "desktop.ini",
 )
+SEARCHED_AT_ONCE = 256
 NOTES = ("readme", "license", "licence", "copying", "citation")
 
 SOUND_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aif", ".aiff", ".au", ".sph")
@@ -119,7 +120,8 @@ DOCUMENT_SUFFIXES = (
     ".m",
 )
 
-_LITTER = re.compile(rf"(?:^|/)(?:\.(?!\.?(?:/|$))|(?:{'|'.join(map(re.escape, LITTER))})(?:/|$))", re.IGNORECASE)
+_LITTER = re.compile(rf"/(?:\.(?!\.?(?:/|$))|(?:{'|'.join(map(re.escape, LITTER))})(?:/|$))", re.IGNORECASE)
+_NOTE_START = re.compile(rf"/(?:{'|'.join(NOTES)}|__)", re.IGNORECASE)
 _NOTE = re.compile(rf"(?:.*/)?(?:{'|'.join(NOTES)}|__\w+__)(?:\.(?:txt|md|rst|html|pdf|cff))?", re.IGNORECASE)
 _IMAGE_SUFFIX = re.compile(r"\.(?:png|tiff?|bmp|gif|npy)$", re.IGNORECASE)
 _FIELD_NAME = re.compile(rf"(?:({'|'.join(INPUTS)})|{'|'.join(TARGETS)})s?", re.IGNORECASE)
@@ -162,7 +164,24 @@ def is_bookkeeping_name(key: str) -> bool:
 
 def is_litter(path: str) -> bool:
     """Tell whether a relative path is hidden or a system's own, or lies in such a folder."""
-    return bool(_LITTER.search(path))
+    return bool(_LITTER.search("/" + path))
+
+
+def _among(paths: Sequence[str], sign: re.Pattern[str], is_one: Callable[[str], bool]) -> set[str]:
+    """Test only the runs of paths that show a sign, since one search of a run is quicker than one of each path."""
+    runs = (paths[at : at + SEARCHED_AT_ONCE] for at in range(0, len(paths), SEARCHED_AT_ONCE))
+    return {path for run in runs if sign.search("/" + "/".join(run)) for path in run if is_one(path)}
+
+
+def without_litter(paths: Sequence[str]) -> list[str]:
+    """Return the paths that are no litter."""
+    litter = _among(paths, _LITTER, is_litter)
+    return [path for path in paths if path not in litter]
+
+
+def notes_among(paths: Sequence[str]) -> set[str]:
+    """Return the paths that are notes."""
+    return _among(paths, _NOTE_START, is_note)
 
 
 def is_note(path: str) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress, groupby, islice
+from itertools import compress, groupby, islice, pairwise
 from operator import itemgetter
 from typing import NamedTuple, Self
 
@@ -360,9 +360,15 @@ def text_of(name: bytes) -> str:
 
 def texts_of(names: ByteKeys) -> list[str]:
     """Return all names as text."""
+    text = text_of(names.blob.tobytes())
+    if len(text) == len(names.blob):  # a character for each byte
+        return [text[start:end] for start, end in pairwise(names.bounds.tolist())]
     return list(map(text_of, names.stored()))
 
 
 def names_of(names: list[str]) -> ByteKeys:
     """Return names that are text as a table."""
+    text = "".join(names)
+    if text.isascii():  # a byte for each character
+        return ByteKeys(np.frombuffer(text.encode(), np.uint8), offsets_of(np.fromiter(map(len, names), np.int64)))
     return byte_keys(list(map(as_bytes, names)))

@@ -3,25 +3,23 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from anyrec.layouts.names import DOCUMENT_SUFFIXES, SOUND_SUFFIXES, VIDEO_SUFFIXES, is_image
+from anyrec.schema import IMAGE_SUFFIXES
 
 Paths = Mapping[int, str]  # by row
 FieldRows = dict[str, int]  # a row for each field
 
+ARCHIVES = (".zip", ".tar", ".tgz")
 MAX_NAMED = 100  # of the files that are no samples
 FEW_IN_A_FOLDER = 12  # more are named by their folder
 
 _DIGIT = re.compile(r"\d")
 _ARCHIVE = re.compile(r"\.(?:zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
 _JPEG = ("jpg", "jpeg", "jpe", "jfif")
-_MEDIA: dict[str, Callable[[str], bool]] = {
-    "image": is_image,
-    "video": lambda path: path.lower().endswith(VIDEO_SUFFIXES),
-    "audio": lambda path: path.lower().endswith(SOUND_SUFFIXES),
-}
+_MEDIA = {"image": IMAGE_SUFFIXES, "video": VIDEO_SUFFIXES, "audio": SOUND_SUFFIXES}
 
 
 class Mains(NamedTuple):
@@ -42,8 +40,8 @@ class ByStem(NamedTuple):
 
 def mains_of(paths: Paths) -> Mains:
     """Return the pictures, as ImageFolder does; else the recordings; else all but documents; else all."""
-    for kind, is_of_kind in _MEDIA.items():
-        found = {row: path for row, path in paths.items() if is_of_kind(path)}
+    for kind, suffixes in _MEDIA.items():
+        found = {row: path for row, path in paths.items() if path.lower().endswith(suffixes)}
         if found:
             return Mains(kind, found)
     others = {row: path for row, path in paths.items() if not path.lower().endswith(DOCUMENT_SUFFIXES)}
@@ -87,12 +85,17 @@ def summarised(paths: list[str], top: str = "") -> Iterator[str]:
 
 def stem_of(path: str) -> str:
     """Return a path without its suffix. `.nii.gz` is one, and so is the `.jpg.json` of a picture's notes."""
-    dot = path.rfind(".")
-    if dot <= path.rfind("/"):
+    stem, dot, suffix = path.rpartition(".")
+    if not dot or "/" in suffix:
         return path
-    if path.endswith(".gz") or (is_image(path[:dot]) and not is_image(path)):
-        return stem_of(path[:dot])
-    return path[:dot]
+    if suffix == "gz" or ("." in stem and is_image(stem) and not is_image(path)):
+        return stem_of(stem)
+    return stem
+
+
+def stems_of(paths: Paths) -> dict[int, str]:
+    """Return the stem of each row."""
+    return dict(zip(paths, map(stem_of, paths.values()), strict=True))
 
 
 def _first_stem(path: str) -> str:
@@ -102,14 +105,14 @@ def _first_stem(path: str) -> str:
     return path[:dot]
 
 
-def grouped(paths: Paths, mains: Mains, *, cuts_at_last_dot: bool = False) -> ByStem:
+def grouped(paths: Paths, stems: Paths, mains: Mains, *, cuts_at_last_dot: bool = False) -> ByStem:
     """Return the samples that these files make. A file that shares its stem with no main file is in none."""
-    stems = {row: stem_of(path) for row, path in paths.items()}
     doubt = ""
     if not cuts_at_last_dot:
         stems, doubt = _by_first_dot(paths, stems, mains)
-    if len(mains.paths) == len(paths) == len(set(stems.values())) and mains.kind == "image":  # a plain ImageFolder
-        return ByStem(list(stems.values()), [{"image": row} for row in paths], doubt)
+    plain = _one_picture_each(paths, stems, mains)
+    if plain:
+        return ByStem(list(plain), list(plain.values()), doubt)
     files: dict[str, list[tuple[str, int]]] = defaultdict(list)
     for row, path in paths.items():
         files[stems[row]].append((path[len(stems[row]) + 1 :].lower(), row))
@@ -119,9 +122,28 @@ def grouped(paths: Paths, mains: Mains, *, cuts_at_last_dot: bool = False) -> By
     return _with_media_named(kept, mains, doubt, may_pair=not cuts_at_last_dot)
 
 
-def _by_first_dot(paths: Paths, stems: dict[int, str], mains: Mains) -> tuple[dict[int, str], str]:
+def _one_picture_each(paths: Paths, stems: Paths, mains: Mains) -> dict[str, FieldRows]:
+    """Return the samples by stem in the usual case, in which each has one picture and its fields need no thought."""
+    samples = {stems[row]: {"image": row} for row in mains.paths}
+    if mains.kind != "image" or len(samples) < len(mains.paths):
+        return {}
+    if len(samples) == len(paths):
+        return samples
+    for row, stem in stems.items():
+        suffix = paths[row][len(stem) + 1 :]
+        if row in mains.paths:
+            if "." in suffix:
+                return {}
+        elif stem in samples:
+            samples[stem][suffix.lower()] = row
+        elif _DIGIT.search(stem.rpartition("/")[2]):  # it may have lost its picture
+            return {}
+    return {stem: samples[stem] for stem in stems.values() if stem in samples}
+
+
+def _by_first_dot(paths: Paths, stems: Paths, mains: Mains) -> tuple[Paths, str]:
     """Cut names at their first dot where the rest names a field, as in `7.seg.png`, and not in `cat.7.jpg`."""
-    firsts = {row: _first_stem(path) for row, path in paths.items() if "." in stems[row].rpartition("/")[2]}
+    firsts = {row: _first_stem(stem) for row, stem in stems.items() if "." in stem and "." in stem.rpartition("/")[2]}
     if not firsts:
         return stems, ""
     owners = Counter(firsts.get(row, stem) for row, stem in stems.items())
@@ -131,6 +153,7 @@ def _by_first_dot(paths: Paths, stems: dict[int, str], mains: Mains) -> tuple[di
     has_companion = {
         stem for row, stem in stems.items() if row not in firsts and not (mains.kind and row in mains.paths)
     }
+    stems = dict(stems)
     doubt = ""
     for suffix, rows in by_suffix.items():
         if not any(owners[firsts[row]] > 1 for row in rows) and (len(rows) < len(owners) or is_image(suffix)):

@@ -4,15 +4,24 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from anyrec.errors import DataError, FormatError
 from anyrec.keys import as_bytes
 from anyrec.layouts import doubts
 from anyrec.layouts.decide import AmbiguousError, Choice, Ground, Mixing, Reading, decide
-from anyrec.layouts.names import ALL_SPLITS, TABLE_SUFFIXES, is_field_name, is_input_name, is_note, sounds_like_a_batch
+from anyrec.layouts.names import (
+    ALL_SPLITS,
+    TABLE_SUFFIXES,
+    is_field_name,
+    is_input_name,
+    notes_among,
+    sounds_like_a_batch,
+)
 from anyrec.layouts.patterns import MAX_FIELDS, Pattern, apply_pattern, as_literal, key_order, names_of
 from anyrec.layouts.splits import class_order, label_in, one_split, subfolders
-from anyrec.layouts.stems import ByStem, FieldRows, Mains, Paths, grouped, mains_of, stem_of, top_folder
+from anyrec.layouts.stems import ByStem, FieldRows, Mains, Paths, grouped, mains_of, stem_of, stems_of, top_folder
+from anyrec.lazy import cached_property
 
 IN_EMPTY_FOLDER = " "  # the name that stands for an empty folder's files
 _ONE_FOLDER = re.compile(r"([^{}*]*/)?\{key\}")
@@ -46,10 +55,10 @@ class TreeLayout:
     lone_folder: str = ""
     split: str | None = None
 
-    @property
+    @cached_property
     def fields(self) -> list[str]:
         """The fields' names, the main one first."""
-        names = list(dict.fromkeys(name for sample in self.samples for name in sample))
+        names = list(dict.fromkeys(chain.from_iterable(self.samples)))
         if self.by == "folder":
             return names
         return sorted(names, key=lambda name: (name not in ("image", ""), not is_input_name(name), name))
@@ -71,9 +80,10 @@ def read_tree(names: Sequence[str], empty_folders: Sequence[str], request: TreeR
         layout = _by_pattern([_files_among(spelled, len(names)) for spelled in spellings], Pattern(pattern), request)
     else:
         start = pattern.removesuffix("{key}")
-        inside = ({row: path for row, path in spelled.items() if path.startswith(start)} for spelled in spellings)
-        paths = next(filter(None, inside), {})
+        paths = spellings[0]
         if start:
+            inside = ({row: path for row, path in spelled.items() if path.startswith(start)} for spelled in spellings)
+            paths = next(filter(None, inside), {})
             _in_split(paths, replace(request, split=None))
         layout = _Tree(paths, len(names), request, everything).decided()
     if len(layout.fields) > MAX_FIELDS:
@@ -90,11 +100,11 @@ def _in_split(paths: Paths, request: TreeRequest) -> dict[int, str] | None:
 def _files_among(paths: Paths, count: int) -> dict[int, str]:
     """Leave out the empty folders, the files that later ones replace, and the notes that are no sample's own."""
     latest = {path: row for row, path in paths.items() if row < count}
-    notes = list(filter(is_note, latest))
+    notes = notes_among(list(latest))
     if notes:
-        stems = set(map(stem_of, latest.keys() - set(notes)))
+        stems = set(map(stem_of, latest.keys() - notes))
         latest = {path: row for path, row in latest.items() if path not in notes or stem_of(path) in stems}
-    return {row: path for path, row in latest.items()}
+    return dict(zip(latest.values(), latest, strict=True))
 
 
 class _Tree:
@@ -105,49 +115,52 @@ class _Tree:
         self._files = _files_among(paths, count)
         if not self._files:
             raise DataError(f"{request.where} holds no files{f' that match {request.pattern}' * bool(request.pattern)}")
-        self._replaced = {row: path for row, path in paths.items() if row < count and row not in self._files}
+        self._replaced = {row: path for row, path in paths.items() if row not in self._files and row < count}
         self._empty = [path for row, path in paths.items() if row >= count]
         self._omitted = dict(enumerate(everything)) if request.rows is not None else {}
         self._mains = mains_of(self._files)
+        self._stems = stems_of(self._files)
         self._top = top_folder(self._mains.paths.values())
+        self._below = [path.removeprefix(self._top) for path in self._mains.paths.values()]
+        self._folders = subfolders(self._below)
 
     def decided(self) -> TreeLayout:
         """Return the reading that has a ground."""
         request = self._request
         is_forced = request.pattern == "{key}"
-        readings = [self._by_stem(is_forced)]
-        if not is_forced:
-            readings += self._by_folder()
+        by_folder = not is_forced and self._by_folder()
+        readings = by_folder or [self._by_stem(is_forced)]  # which has the weaker ground
         if is_forced or request.rows is not None:
             readings = [replace(reading, doubt="") for reading in readings]
         if readings[-1].doubt:
             readings += map(Reading, self._offers())
         layout = decide(request.where, readings)
         if not (request.pattern or request.split or request.rows):
-            used = {row for sample in layout.samples for row in sample.values()}
-            doubt = doubts.against_one_split(path for row, path in self._files.items() if row not in used)
+            doubt = doubts.against_one_split(self._left_out(layout.samples))
             if doubt:
                 raise AmbiguousError(f"{request.where}: {doubt}", [Mixing(split=ALL_SPLITS)])
         return layout
 
-    def _below_top(self) -> list[str]:
-        return [path[len(self._top) :] for path in self._mains.paths.values()]
+    def _left_out(self, samples: Sequence[FieldRows]) -> list[str]:
+        if len(samples) == len(self._files) and not self._replaced:
+            return []
+        used = set(chain.from_iterable(map(dict.values, samples)))
+        return [path for row, path in self._files.items() if row not in used]
 
     def _by_stem(self, is_forced: bool) -> Reading[TreeLayout]:
         """The reading of ImageFolder and WebDataset: files that share a stem are a sample, and folders are classes."""
-        groups = grouped(self._files, self._mains)
-        below = self._below_top()
-        is_bare = all(len(sample) == 1 for sample in groups.samples)
-        has_folders = any("/" in path for path in below)
-        has_label = any("cls" in sample for sample in groups.samples)
-        no_classes = has_folders and self._against_classes(below, is_bare)
-        if is_forced and all("/" in path for path in below):
+        groups = grouped(self._files, self._stems, self._mains)
+        sizes = set(map(len, groups.samples))
+        has_folders = bool(self._folders)
+        has_label = "cls" in chain.from_iterable(groups.samples)
+        no_classes = has_folders and self._against_classes(is_bare=sizes <= {1})
+        if is_forced and all("/" in path for path in self._below):
             no_classes = ""
         doubt = groups.doubt or self._against_leaving_out(groups) or self._against_samples(groups)
         if not has_label:
             has_companions = all(not self._mains.paths.keys() >= set(own.values()) for own in groups.samples)
-            doubt = doubt or doubts.against_lone_files(doubts.pairings(below))
-            if no_classes and any(len(sample) == 1 for sample in groups.samples):  # else it is a WebDataset
+            doubt = doubt or doubts.against_lone_files(doubts.pairings(self._below))
+            if no_classes and 1 in sizes:  # else it is a WebDataset
                 doubt = doubt or no_classes
             if groups.has_twins and has_folders and not has_companions:
                 doubt = doubt or f"{groups.stems[0]} is there in two formats, which may be one sample or two"
@@ -164,17 +177,17 @@ class _Tree:
         beside = [path.removeprefix(parent) for path in mains if path.startswith(parent)]
         return len(subfolders(beside).get("", ())) > 1 and not doubts.against_classes(beside, ())
 
-    def _against_classes(self, below: Sequence[str], is_bare: bool) -> str:
-        classes = {path.partition("/")[0] for path in below}
+    def _against_classes(self, *, is_bare: bool) -> str:
+        classes = self._folders[""]
         archives = [name for name in classes if self._top + name in self._request.archives]
         if archives and not (is_bare and re.search("[A-Za-z]", "".join(archives))):
             return f"the archives such as {min(archives)} may be shards, and no classes"
-        others = subfolders(self._files.values())[self._top] - classes
-        return doubts.against_classes(below, others)
+        rest = (path for row, path in self._files.items() if row not in self._mains.paths)
+        others = subfolders(rest).get(self._top, set()) - classes
+        return doubts.against_classes(self._below, others)
 
     def _against_leaving_out(self, groups: ByStem) -> str:
-        used = {row for sample in groups.samples for row in sample.values()}
-        rest = Counter(path[len(stem_of(path)) :] for row, path in self._files.items() if row not in used)
+        rest = Counter(path[len(stem_of(path)) :] for path in self._left_out(groups.samples))
         for suffix, count in rest.most_common(1):
             if count > max(len(groups.samples), 2):
                 return f"{count} files that end in {suffix!r} would be left out for {len(groups.samples)} others"
@@ -203,23 +216,24 @@ class _Tree:
         if is_flat and is_labelled:
             top = parent
         if self._has_paths_for_keys(stems, samples, is_flat and not is_labelled):
-            mains = [self._files[sample.get("image", min(sample.values()))] for sample in samples]
+            mains = [self._files[own["image"] if "image" in own else min(own.values())] for own in samples]
             order = sorted(range(len(mains)), key=mains.__getitem__)
             samples = [samples[at] for at in order]
-            stems = [stems[at] for at in order]
-            keys = [mains[at][len(top) :] for at in order]
+            keys = below = [mains[at].removeprefix(top) for at in order]
         else:
-            keys = [stem[len(top) * (not self._request.keeps_top) :] for stem in stems]
+            below = [stem.removeprefix(top) for stem in stems]
+            keys = stems if self._request.keeps_top else below
         layout = TreeLayout(keys, samples, "stem")
         if is_labelled:
-            return self._labelled(layout, [stem[len(top) :] for stem in stems], top)
+            return self._labelled(layout, below, top)
         if is_flat and not (self._request.pattern or "").startswith(top):
             return replace(layout, label_pattern=_label_pattern(parent), lone_folder=top[len(parent) : -1])
         return layout
 
     def _has_paths_for_keys(self, stems: Sequence[str], samples: Sequence[FieldRows], is_flat: bool) -> bool:
         """Tell whether samples go by their sorted paths, as in ImageFolder. Saved states depend on each condition."""
-        if self._mains.kind != "image" or self._replaced.keys() & {row for own in samples for row in own.values()}:
+        has_repeats = self._replaced and any(row in self._replaced for own in samples for row in own.values())
+        if self._mains.kind != "image" or has_repeats:
             return False
         if self._request.is_folder or len(set(stems)) < len(stems):
             return True
@@ -229,12 +243,12 @@ class _Tree:
 
     def _with_repeats(self, groups: ByStem) -> tuple[list[str], list[FieldRows]]:
         """Add the earlier samples of a key that comes again with all its files, as WebDataset groups neighbours."""
-        found = list(zip(groups.stems, groups.samples, strict=True))
         earlier = defaultdict(list)
         for row, path in self._replaced.items():
             earlier[path].append(row)
         if not earlier:
             return groups.stems, groups.samples
+        found = list(zip(groups.stems, groups.samples, strict=True))
         for stem, sample in list(found):
             versions = [earlier[self._files[row]] for row in sample.values()]
             if len(sample) > 1 and len(set(map(len, versions))) == 1:
@@ -251,11 +265,12 @@ class _Tree:
     def _by_folder(self) -> list[Reading[TreeLayout]]:
         """The reading in which folders are fields, as `images` and `labels` are."""
         mains = self._mains.paths
-        has_field_names = any(map(is_field_name, subfolders(mains.values()).get(self._top, ())))
-        if len(mains) == len(self._files) and not has_field_names:
+        if len(mains) == len(self._files) and not any(map(is_field_name, self._folders.get("", ()))):
             return []
-        names = {stem_of(path).rpartition("/")[2] for path in mains.values()}
-        related = {row: path for row, path in self._files.items() if stem_of(path).rpartition("/")[2] in names}
+        if not self._folders and top_folder(self._files.values()) == self._top:
+            return []
+        names = {self._stems[row].rpartition("/")[2] for row in mains}
+        related = {row: path for row, path in self._files.items() if self._stems[row].rpartition("/")[2] in names}
         start = len(top_folder(related.values()))
         folders = {row: path[start:].rpartition("/")[0] for row, path in related.items()}
         outer = {row: folder.partition("/")[0] for row, folder in folders.items()}
@@ -273,7 +288,7 @@ class _Tree:
             return []
         with_mains.sort(key=lambda name: (-len(mains.keys() & by_folder[name]), not is_input_name(name), name))
         others = sorted(by_folder.keys() - {"", *with_mains})
-        samples = _paired({name: by_folder[name] for name in (*with_mains, *others)}, self._mains)
+        samples = _paired({name: by_folder[name] for name in (*with_mains, *others)}, self._stems, self._mains)
         if not samples:
             return []
         inner = top_folder(by_folder[with_mains[0]].values())
@@ -289,10 +304,10 @@ class _Tree:
 
     def _offers(self) -> list[Choice]:
         """Return the patterns that may be meant, the likeliest first."""
-        groups = grouped(self._files, self._mains)
+        groups = grouped(self._files, self._stems, self._mains)
         if self._against_samples(groups):
             return []
-        below = self._below_top()
+        below = self._below
         found = doubts.pairings(below)
         likely = [pairs.pattern.text for pairs in found if doubts.against_lone_files([pairs])]
         unlikely = [pairs.pattern.text for pairs in found][:1]
@@ -323,7 +338,7 @@ def _label_pattern(top: str) -> str:
     return as_literal(top) + "{label}/{key}"
 
 
-def _paired(by_folder: dict[str, dict[int, str]], mains: Mains) -> dict[str, FieldRows] | None:
+def _paired(by_folder: dict[str, dict[int, str]], stems: Paths, mains: Mains) -> dict[str, FieldRows] | None:
     """Return the samples of the first folder with their files in the others, if that accounts for all main files."""
     samples: dict[str, FieldRows] = {}
     has_partners = False
@@ -331,10 +346,10 @@ def _paired(by_folder: dict[str, dict[int, str]], mains: Mains) -> dict[str, Fie
         top = top_folder(own.values())
         innermost = top[len(_parent(top)) : -1]
         field_name = innermost if is_field_name(innermost) else folder.rpartition("/")[2]
-        suffixes = {row: "" if row in mains.paths else path[len(stem_of(path)) :].lower() for row, path in own.items()}
+        suffixes = {row: "" if row in mains.paths else path[len(stems[row]) :].lower() for row, path in own.items()}
         has_several = len(set(suffixes.values())) > 1
-        for row, path in own.items():
-            key = stem_of(path).removeprefix(top)
+        for row in own:
+            key = stems[row].removeprefix(top)
             if not number:
                 samples.setdefault(key, {})
             has_partners |= bool(number) and key in samples
@@ -353,7 +368,7 @@ def _by_pattern(spellings: Sequence[Paths], pattern: Pattern, request: TreeReque
     mains = mains_of(paths)
     companions: dict[int, FieldRows] = {}
     if not pattern.has_field and (mains.kind or pattern.has_label):
-        groups = grouped(paths, mains, cuts_at_last_dot=True)
+        groups = grouped(paths, stems_of(paths), mains, cuts_at_last_dot=True)
         companions = {row: sample for sample in groups.samples for row in sample.values() if row in mains.paths}
         paths = mains.paths
     rows = list(paths)

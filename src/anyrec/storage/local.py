@@ -284,7 +284,7 @@ def walk(root: str, is_litter: Callable[[str], bool], check_link: Callable[[str]
     A broken link counts as a file, so that no caller loses samples without noticing.
     """
     found = Walk()
-    waiting = [(root, "", [Path(root).resolve()])]
+    waiting = [(root, "", [root])]
     while waiting:
         folder, prefix, ancestors = waiting.pop()
         with os.scandir(folder) as listing:
@@ -301,9 +301,9 @@ def walk(root: str, is_litter: Callable[[str], bool], check_link: Callable[[str]
             if not entry.is_dir():
                 found.names.append(prefix + entry.name)
             elif not is_litter(entry.name):
-                target = Path(entry.path).resolve()
-                if any(ancestor.is_relative_to(target) for ancestor in ancestors):
+                target = entry.is_symlink() and Path(entry.path).resolve()
+                if target and any(Path(ancestor).resolve().is_relative_to(target) for ancestor in ancestors):
                     found.loops.append(entry.path)
                 else:
-                    waiting.append((entry.path, f"{prefix}{entry.name}/", [*ancestors, target]))
+                    waiting.append((entry.path, f"{prefix}{entry.name}/", [*ancestors, entry.path]))
     return found

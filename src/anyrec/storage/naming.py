@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields
 from itertools import chain
 from typing import NamedTuple, Self
 
+from anyrec.lazy import cached_property
+
 
 class Sidecar(NamedTuple):
     """A file that belongs to one data file: `train.rec` has `train.idx` for Sidecar(".rec", "{stem}.idx")."""
@@ -53,8 +55,11 @@ class Naming:
 
     def is_data(self, path: str) -> bool:
         """Tell whether the file at `path` is named like a data file."""
-        pattern = rf".*\.({'|'.join(self.suffixes)})"
-        return bool(re.fullmatch(pattern, path, re.IGNORECASE) or self.archive_kind(path)) and not self.is_sidecar(path)
+        return bool(self._data_names.fullmatch(path)) and not self.is_sidecar(path)
+
+    @cached_property
+    def _data_names(self) -> re.Pattern[str]:
+        return re.compile("|".join([rf".*\.({'|'.join(self.suffixes)})", *self.archives]), re.IGNORECASE)
 
     def archive_kind(self, path: str) -> str | None:
         """Return the one of `archives` that the file at `path` is named like."""

@@ -11,7 +11,7 @@ from anyrec.formats.finding import folders_beside
 from anyrec.formats.listing.rows import WAITING_READS, read_each, read_file, version_of
 from anyrec.formats.members import Members
 from anyrec.keys import ByteKeys
-from anyrec.layouts.names import is_litter
+from anyrec.layouts.names import is_litter, without_litter
 from anyrec.layouts.patterns import names_of
 from anyrec.layouts.stems import mains_of
 from anyrec.schema import Array, evenly_spaced
@@ -112,7 +112,7 @@ class LooseFiles(Members):
 
 
 def _files_in(walked: Walk) -> list[str]:
-    return sorted(name for name in walked.names if name and not name.endswith("/") and not is_litter(name))
+    return sorted(name for name in without_litter(walked.names) if name and name[-1] != "/")
 
 
 def _table(paths: list[str], empty: list[str], size: int) -> dict[str, Array]:

@@ -22,8 +22,8 @@ from anyrec.layouts.decide import ChoiceError
 from anyrec.layouts.names import SPLITS, is_note, unlike_classes
 from anyrec.layouts.patterns import Pattern, are_unused, names_of
 from anyrec.layouts.splits import classes_by_split, numbered
-from anyrec.layouts.stems import MAX_NAMED, archives_among, summarised
-from anyrec.layouts.trees import IN_EMPTY_FOLDER, TreeLayout, TreeRequest, read_tree
+from anyrec.layouts.stems import ARCHIVES, MAX_NAMED, archives_among, summarised
+from anyrec.layouts.trees import IN_EMPTY_FOLDER, TreeRequest, read_tree
 from anyrec.schema import Array, Options
 from anyrec.sources.base import Source
 from anyrec.storage.file import File
@@ -44,7 +44,7 @@ class TreeDialect(Dialect):
 
     def open(self, container: Members, options: Options) -> Source:
         members = container.with_replaced()
-        archives = members.remember("archives", lambda: np.array(archives_among(members.paths()), np.int64))
+        archives = members.remember("archives", lambda: np.array(archives_among(members.paths_if(ARCHIVES)), int))
         if len(archives):
             members = Nested(members, archives, self._open_archive)
         lists = TreeLists(members, options, self.find_table)
@@ -125,21 +125,22 @@ def _is_a_class(folder: str, known: list[Collection[str]]) -> bool:
 def _laid_out(members: Members, request: TreeRequest) -> dict[str, Array]:
     def build() -> dict[str, Array]:
         paths = members.paths()
-        return _as_arrays(members, paths, read_tree(paths, members.empty_folders, request))
+        return _as_arrays(members, paths, request)
 
     rows = request.rows and xxhash.xxh3_64_hexdigest(np.array(sorted(request.rows)).tobytes())
     asked = request.pattern, request.split, request.lone_folder_is_class, rows, len(members)
     return members.remember_all(f"layout {asked!a}", build)
 
 
-def _as_arrays(members: Members, paths: list[str], layout: TreeLayout) -> dict[str, Array]:
+def _as_arrays(members: Members, paths: list[str], request: TreeRequest) -> dict[str, Array]:
+    layout = read_tree(paths, members.empty_folders, request)
     fields = layout.fields
     rows = np.array([[sample.get(name, -1) for sample in layout.samples] for name in fields], np.int64)
     unused = np.flatnonzero(are_unused(len(paths), rows)).tolist()
     used = {paths[row] for row in rows[rows >= 0].tolist()} if unused else set()
     others = [paths[row] for row in unused if paths[row] not in used]
     by_split = {}
-    if layout.label_pattern:
+    if layout.label_pattern and (request.split or request.pattern or request.rows):  # else splits were refused
         everything = [*paths, *(f"{folder}/{IN_EMPTY_FOLDER}" for folder in members.empty_folders)]
         by_split = classes_by_split(Pattern(layout.label_pattern), everything)
     about = {

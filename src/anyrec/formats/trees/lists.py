@@ -161,7 +161,7 @@ class TreeLists:
     def _survey(self) -> dict[str, Any]:
         """What the paths alone show."""
         split = self._options.split
-        found = self._members.remember(f"tables {split!a}", lambda: np.array([_survey(self._members.paths(), split)]))
+        found = self._members.remember(f"tables {split!a}", lambda: np.array([_survey(self._members, split)]))
         return dict(json.loads(found.item()))
 
     @cached_property
@@ -199,8 +199,9 @@ def _rank(path: str) -> tuple[bool, int]:
     return not names.is_only_a_split(_name(path)), [*names.SPLITS, None].index(names.split_of(path))
 
 
-def _survey(paths: list[str], split: str | None) -> str:
+def _survey(members: Members, split: str | None) -> str:
     """Return the tables that may list samples. Those that each sample or each class has do not."""
+    paths = members.paths_if(names.TABLE_SUFFIXES)
     tables = [path for path in paths if path.lower().endswith(names.TABLE_SUFFIXES) and not names.is_note(path)]
     if not tables or all(path.lower().endswith(".txt") for path in paths):
         return json.dumps({"tables": [], "has_splits": True})

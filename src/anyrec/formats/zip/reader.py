@@ -8,7 +8,8 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import chain
+from operator import attrgetter
 
 import deflate
 import numpy as np
@@ -17,7 +18,7 @@ from anyrec.codecs.limits import MAX_INFLATED
 from anyrec.errors import DataError, FormatError, with_location, wrap_parse_errors
 from anyrec.formats.members import Members, empty_among
 from anyrec.keys import ByteKeys
-from anyrec.layouts.names import is_litter
+from anyrec.layouts.names import is_litter, without_litter
 from anyrec.layouts.patterns import names_of
 from anyrec.schema import Array
 from anyrec.storage.file import File
@@ -29,6 +30,7 @@ UNICODE_PATH = 0x7075  # an extra field
 _PAIRS = re.compile(rb"[\x81-\xfe].", re.DOTALL)  # what may be one character in Shift JIS, GBK or Big5
 
 ENCRYPTED = 1  # a flag
+FILE_TYPE = 0o170000  # the bits of a mode
 SIGNATURE = b"PK\3\4"
 MAX_COUNT = 0xFFFF
 HEADERS_AT_ONCE = 4096
@@ -36,28 +38,26 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MAX_LOCAL_HEADER = _LOCAL_HEADER.size + 2 * 0xFFFF
 _OTHER_METHODS = {1: "Shrink", 6: "Implode", 9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
 
-Listed = tuple[str, zipfile.ZipInfo]
+_FACTS = attrgetter("header_offset", "compress_size", "file_size", "CRC", "compress_type", "flag_bits", "external_attr")
 
 
 def stored_name(info: zipfile.ZipInfo) -> bytes:
     """Return the bytes that the zip's list has for a member's name."""
-    if info.flag_bits & UTF8:
+    if info.orig_filename.isascii() or info.flag_bits & UTF8:
         return info.orig_filename.encode()
     return info.orig_filename.encode("cp437")
 
 
-def paths_of(infos: Sequence[zipfile.ZipInfo], where: str) -> list[str]:
+def paths_of(infos: Sequence[zipfile.ZipInfo], stored: Sequence[bytes], where: str) -> list[str]:
     """Return the members' paths, with slashes. Some tools put backslashes between folders."""
-    names = list(map(_best_name, infos))
-    has_backslashes = any(b"/" not in name and b"\\" in _PAIRS.sub(b"", name) for name in names)
+    names = list(map(_best_name, stored, map(attrgetter("extra"), infos)))
+    has_backslashes = any(b"\\" in _PAIRS.sub(b"", name) for name in names if b"\\" in name and b"/" not in name)
     return [_path(name, where, has_backslashes=has_backslashes).removeprefix("./") for name in names]
 
 
-def _best_name(info: zipfile.ZipInfo) -> bytes:
+def _best_name(name: bytes, extra: bytes) -> bytes:
     """Prefer the Unicode Path field, unless its checksum shows that the member was renamed since."""
-    name = stored_name(info)
-    extra = info.extra
-    while len(extra) >= 4:
+    while len(extra) >= 4 and b"up" in extra:  # as its number is stored
         kind, size = struct.unpack_from("<HH", extra)
         if kind == UNICODE_PATH and size > 5 and extra[4:9] == struct.pack("<BI", 1, zlib.crc32(name)):
             return extra[9 : 4 + size]
@@ -99,7 +99,8 @@ class Zip(Members):
         self.empty_folders = table["empty"].tolist()
         self._entries = table["entries"]
 
-    def _list(self) -> dict[str, Array]:
+    def _directory(self) -> tuple[list[bytes], list[str], Array, Array]:
+        """Return the members' stored names, paths and `_FACTS`, and the sorted offsets at which something starts."""
         with wrap_parse_errors(self.file.name), self.file.stream() as stream, zipfile.ZipFile(stream) as archive:
             infos = archive.infolist()
             starts = sorted([*(info.header_offset for info in infos), archive.start_dir])
@@ -112,37 +113,37 @@ class Zip(Members):
         # Without Zip64, writers let a large count wrap around, or stop at the largest.
         if count not in (len(infos), len(infos) & MAX_COUNT, min(len(infos), MAX_COUNT)):
             self.report(f"damaged: it counts {count} members, but lists {len(infos)}")
-        ends = dict(pairwise(starts))
-        listed = list(zip(paths_of(infos, self.file.name), infos, strict=True))
-        misnamed = set(self._misnamed(listed))
-        listed = [(path, info) for path, info in listed if info not in misnamed]
+        names = list(map(stored_name, infos))
+        numbers = np.fromiter(chain.from_iterable(map(_FACTS, infos)), np.uint64).view(np.int64).reshape(-1, 7).T
+        return names, paths_of(infos, names, self.file.name), numbers, np.array(starts)
+
+    def _list(self) -> dict[str, Array]:
+        names, paths, numbers, starts = self._directory()
+        offsets, packed_sizes, sizes, checksums, methods, flags, attributes = numbers
+        sound = np.delete(np.arange(len(paths)), list(self._misnamed(names, paths, offsets, sizes)))
         # The later of two members with one name stands at the place of the earlier.
-        latest = dict(sorted(listed, key=lambda member: member[1].header_offset)) | dict(listed)
-        paths, links, entries = [], [], []
-        for path, info in latest.items():
-            if _is_no_file(path):
-                continue
-            if stat.S_ISLNK(info.external_attr >> 16):
-                links.append(path)
-                continue
-            if info.flag_bits & ENCRYPTED:
-                raise FormatError(f"{self.file.name}: {path} is encrypted; unpack it")
-            start = info.header_offset
-            span = min(ends.get(start, start) - start, info.compress_size + _MAX_LOCAL_HEADER)
-            if span <= 0 or max(info.compress_size, info.file_size) >= 2**63:
-                raise DataError(f"{self.file.name} is damaged: {path} overlaps another member, or lies outside")
-            paths.append(path)
-            name_crc = deflate.crc32(stored_name(info))
-            entries.append((start, span, info.compress_size, info.file_size, info.CRC, info.compress_type, name_crc))
-        keys = names_of(paths)
-        table = np.array(entries, np.int64).reshape(-1, 7)
-        empty = empty_among((path for path in latest if path.endswith("/")), paths)
+        latest = {paths[at]: at for at in sound[offsets[sound].argsort(kind="stable")].tolist()}
+        if len(latest) < len(sound):
+            latest |= {paths[at]: at for at in sound.tolist()}
+        listed = np.array([latest[path] for path in without_litter(list(latest)) if not path.endswith("/")], np.int64)
+        is_link = attributes[listed] >> 16 & FILE_TYPE == stat.S_IFLNK
+        rows = listed[~is_link]
+        ends = starts.take(starts.searchsorted(offsets, "right"), mode="clip")
+        spans = np.minimum(ends - offsets - _MAX_LOCAL_HEADER, packed_sizes) + _MAX_LOCAL_HEADER
+        is_damaged = (spans <= 0) | (packed_sizes < 0) | (sizes < 0)  # a size past int64 is negative here
+        for at in rows[(is_damaged | (flags & ENCRYPTED > 0))[rows]]:
+            if flags[at] & ENCRYPTED:
+                raise FormatError(f"{self.file.name}: {paths[at]} is encrypted; unpack it")
+            raise DataError(f"{self.file.name} is damaged: {paths[at]} overlaps another member, or lies outside")
+        name_crcs = np.fromiter(map(zlib.crc32, names), np.int64)
+        files = [paths[at] for at in rows.tolist()]
+        keys = names_of(files)
         return {
             "blob": keys.blob,
             "bounds": keys.bounds,
-            "entries": table,
-            "links": np.array(links, str),
-            "empty": empty,
+            "entries": np.column_stack([offsets, spans, packed_sizes, sizes, checksums, methods, name_crcs])[rows],
+            "links": np.array([paths[at] for at in listed[is_link]], str),
+            "empty": empty_among((path for path in latest if path.endswith("/")), files),
         }
 
     def file_at(self, row: int) -> File:
@@ -158,20 +159,17 @@ class Zip(Members):
             return None
         return self.file_at(row)
 
-    def _misnamed(self, listed: list[Listed]) -> Iterator[zipfile.ZipInfo]:
+    def _misnamed(self, names: list[bytes], paths: list[str], offsets: Array, sizes: Array) -> Iterator[int]:
         """Yield the members whose own header has another name. One without a header fails when it is read."""
-        if self.file.remote:
-            listed = _affecting_others(listed)
-        for first in range(0, len(listed), HEADERS_AT_ONCE):
-            part = listed[first : first + HEADERS_AT_ONCE]
-            names = [stored_name(info) for _, info in part]
-            offsets = [info.header_offset for _, info in part]
-            heads = self.file.read_many(offsets, [_LOCAL_HEADER.size + len(name) for name in names])
-            for (path, info), name, head in zip(part, names, heads, strict=True):
+        checked = _affecting_others(paths, sizes) if self.file.remote else range(len(paths))
+        for first in range(0, len(checked), HEADERS_AT_ONCE):
+            part = list(checked[first : first + HEADERS_AT_ONCE])
+            heads = self.file.read_many(offsets[part].tolist(), [_LOCAL_HEADER.size + len(names[at]) for at in part])
+            for at, head in zip(part, heads, strict=True):
                 signature, name_size, _ = _LOCAL_HEADER.unpack_from(head)
-                if signature == SIGNATURE and (name_size != len(name) or not head.endswith(name)):
-                    self.report(f"damaged: it lists {path}, whose own header has another name")
-                    yield info
+                if signature == SIGNATURE and (name_size != len(names[at]) or not head.endswith(names[at])):
+                    self.report(f"damaged: it lists {paths[at]}, whose own header has another name")
+                    yield at
 
     def read(self, rows: Array) -> list[bytes]:
         offsets, spans, *entries = self._entries[rows].T.tolist()
@@ -185,21 +183,18 @@ class Zip(Members):
         return files
 
 
-def _is_no_file(path: str) -> bool:
-    return path.endswith("/") or is_litter(path)
-
-
-def _affecting_others(listed: list[Listed]) -> list[Listed]:
+def _affecting_others(paths: list[str], sizes: Array) -> Sequence[int]:
     """Return the members whose name, if it is false, hides a file or makes a class. The others can wait for their read.
 
     Asking a server for every header would fetch the whole file.
     """
-    paths = Counter(path for path, _ in listed)
-    folders = Counter(map(posixpath.dirname, paths))
+    counts = Counter(paths)
+    folders = Counter(map(posixpath.dirname, counts))
     return [
-        (path, info)
-        for path, info in listed
-        if info.file_size and (_is_no_file(path) or paths[path] > 1 or folders[posixpath.dirname(path)] == 1)
+        at
+        for at, path in enumerate(paths)
+        if sizes[at]
+        and (path.endswith("/") or is_litter(path) or counts[path] > 1 or folders[posixpath.dirname(path)] == 1)
     ]
 
 
