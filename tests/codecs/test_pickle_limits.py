@@ -49,10 +49,28 @@ def test_the_array_class_cannot_be_called_through_the_memo(tmp_path):
     ],
     ids=["bytes", "text", "bytearray", "array", "scalar", "key", "tuple key", "set", "nested", "objects"],
 )
-@pytest.mark.parametrize("protocol", [3, 5])
+@pytest.mark.parametrize("protocol", [2, 3, 5])
 def test_what_is_repeated_counts_against_the_limit(tmp_path, parts, protocol):
     with pytest.raises(anyrec.DataError, match="past the limit"):
         read(tmp_path, pickle.dumps({"parts": parts}, protocol))
+
+
+def test_a_text_that_is_encoded_many_times_counts_against_the_limit(tmp_path):
+    start = pickle.dumps([MEGABYTE], 2)[:-1]  # the function, the text and the encoding are numbers 1 to 3
+    with pytest.raises(anyrec.DataError, match="past the limit"):
+        read(tmp_path, start + b"h\1h\2h\3\x86Ra" * 300 + b".")
+
+
+def test_only_latin1_spells_bytes(tmp_path):
+    with pytest.raises(anyrec.DataError, match="only latin1"):
+        read(tmp_path, pickle.dumps(["idna", b"ab"], 2).replace(b"X\6\0\0\0latin1q\4", b"h\1"))
+
+
+def test_a_record_that_starts_like_one_that_has_passed_is_still_checked(tmp_path):
+    data = pickle.dumps({"x": np.zeros(3), "a long name": 1}, 3)
+    assert read(tmp_path, data)["a long name"] == 1
+    with pytest.raises(anyrec.RefusedError, match=r"os\.getpid"):
+        unpickle.loads(data[:-2] + b"ucos\ngetpid\n)R.")
 
 
 def test_repeats_within_the_limit_are_read(tmp_path):
@@ -81,7 +99,7 @@ def test_the_pickles_in_one_npz_value_share_its_limit():
 @pytest.mark.parametrize("change", [b"K\0K\7s", b"(K\0K\7u", b"NK\7s", b"]K\0aK\7s", b"K\7a", b"(K\7e"])
 @pytest.mark.parametrize("kind", [np.array, bytearray])
 @pytest.mark.parametrize("size", [3, 70_000])
-@pytest.mark.parametrize("protocol", [3, 4, 5])
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_a_pickle_cannot_alter_an_array(tmp_path, change, kind, size, protocol):
     data = pickle.dumps(kind(np.zeros(size, "u1")), protocol)[:-1] + change + b"."
     with pytest.raises(anyrec.DataError, match="tries to alter"):
@@ -89,7 +107,7 @@ def test_a_pickle_cannot_alter_an_array(tmp_path, change, kind, size, protocol):
 
 
 @pytest.mark.parametrize("change", [b"K\0K\7s", b"(K\0K\7u", b"(u(K\0K\7u"])
-@pytest.mark.parametrize("protocol", [3, 4, 5])
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_a_pickle_cannot_alter_an_array_in_a_record(tmp_path, change, protocol):
     data = pickle.dumps({"label": 1, "x": np.zeros(3)}, protocol)[:-2] + change + b"u."
     with pytest.raises(anyrec.DataError, match="tries to alter"):
@@ -154,6 +172,13 @@ def is_taken_and_right(data):
         error.add_note(repr(data))
         raise
     return True
+
+
+def test_no_reference_passes_beside_dicts_and_nested_tuples():
+    start = pickle.dumps([np.ones(1), {"a": ((1,),)}], 3)[:-2]
+    again = b"h\1h\2" + pickle.dumps([np.ones(1), np.ones(1)], 3).split(b"h\1h\2")[1]
+    assert quick_unpickle.loads(start + again) is not quick_unpickle.DECLINED
+    assert quick_unpickle.loads(start + b"h\3" * 4 + again) is quick_unpickle.DECLINED
 
 
 def test_an_empty_append_to_a_number_is_declined():

@@ -133,12 +133,15 @@ def test_the_quick_and_the_careful_unpickler_agree(value, protocol):
     assert_same(unpickle.loads(data), unpickle.careful_loads(data))
 
 
-@pytest.mark.parametrize("protocol", [3, 4, 5])
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_ordinary_records_take_the_quick_way(protocol):
     record = {
         "atoms": list("CHHO"),
         "x": [np.ones((9, 3), "f4")] * 2,
         "y": np.float32(1),
+        "scores": list(np.arange(70.0)),
+        "files": [b"", b"\xff" * 3, b"\xff" * 300],
+        "texts": ["C", "a reference, and then a long text " * 2],
         "size": (3, 4),
         "big": np.ones(9000),
     }
