@@ -1,5 +1,27 @@
 """Importing each kind of race registers its workloads."""
 
-from benchmarks.breadth import columns, commands, dropins, first_opens, interfaces, opening, tables, wide, writing
+from benchmarks.breadth import (
+    columns,
+    commands,
+    dropins,
+    first_opens,
+    interfaces,
+    opening,
+    stored,
+    tables,
+    wide,
+    writing,
+)
 
-__all__ = ["columns", "commands", "dropins", "first_opens", "interfaces", "opening", "tables", "wide", "writing"]
+__all__ = [
+    "columns",
+    "commands",
+    "dropins",
+    "first_opens",
+    "interfaces",
+    "opening",
+    "stored",
+    "tables",
+    "wide",
+    "writing",
+]

@@ -1,6 +1,7 @@
 """Tells what an open HDF5 object means, in a plain file or in one of MATLAB's (v7.3), and reads its values."""
 
 import math
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import h5py
@@ -258,7 +259,7 @@ def _read(node: h5py.Dataset, picks: Picks) -> Any:
     shape = node.shape
     long_axes = [axis for axis, side in enumerate(shape) if side != 1]
     if len(long_axes) != 1 or node.dtype.shape:
-        return node[picks]
+        return _read_in_runs(node, picks)
     axis = long_axes[0]
     places: Any = picks[axis]
     if isinstance(places, slice):
@@ -275,6 +276,22 @@ def _read(node: h5py.Dataset, picks: Picks) -> Any:
     found = np.zeros((*others[:axis], len(places), *others[axis:]), node.dtype)
     node.id.read(h5py.h5s.create_simple((len(places),)), space, found)
     return found
+
+
+def _read_in_runs(node: h5py.Dataset, picks: Picks) -> Any:
+    """Read listed places by runs of neighbouring chunks, since HDF5 visits every chunk between a read's ends."""
+    axis = next((axis for axis, pick in enumerate(picks) if isinstance(pick, np.ndarray) and len(pick)), None)
+    if axis is None or not node.chunks:
+        return node[picks]
+    places: Any = picks[axis]
+    cuts = np.flatnonzero(np.diff(places // node.chunks[axis]) > 1) + 1
+    parts = []
+    for start, end in pairwise([0, *cuts.tolist(), len(places)]):
+        run = slice(places.item(start), places.item(end - 1) + 1)
+        if run.stop - run.start > end - start:
+            run = places[start:end]
+        parts.append(node[*picks[:axis], run, *picks[axis + 1 :]])
+    return np.concatenate(parts, axis, dtype=parts[0].dtype)
 
 
 def _empty_block(node: h5py.Dataset, facts: NodeFacts, picks: Picks) -> Array:
