@@ -205,6 +205,7 @@ class Pool:
     lazy: frozenset[str] = frozenset()  # the fields that a source may give as `Lazy` values
     in_any_parts = False  # whether all parts of a value are wanted in turn, so that even a small one is best lazy
     kept: Any = None  # the `Kept` that holds what the reads of an epoch share
+    _offered: list[NDArray[Any]] = []
 
     def __init__(self, threads: int | None = None, spare: BufferPool | None = None) -> None:
         """Memory that is left in `spare` serves the next pool that is given it."""
@@ -224,6 +225,9 @@ class Pool:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Return an unfilled array. Fresh pages cost as much as filling them, so unused memory is reused."""
+        for at, block in enumerate(self._offered):
+            if block.shape == shape and block.dtype == dtype:
+                return self._offered.pop(at)
         spare = self._spare
         if spare is None:
             return np.empty(shape, dtype)
@@ -241,12 +245,16 @@ class Pool:
 
     def _with(self, **changes: Any) -> "Pool":
         other = copy.copy(self)
-        vars(other).update(changes, threads=self.threads, _executor=self._executor)
+        vars(other).update({"threads": self.threads, "_executor": self._executor} | changes)
         return other
 
     def without_reuse(self) -> "Pool":
         """Return a pool of the same threads, which keeps no memory once it is dropped."""
         return self._with(_spare=None, may_keep=False)
+
+    def offering(self, blocks: list[NDArray[Any]]) -> "Pool":
+        """Return this pool for one thread's read. Its `empty` gives each of these blocks once, where one fits."""
+        return self._with(_offered=blocks, threads=1)
 
     def for_files(self) -> "Pool":
         """Return this pool for a read that wants images as their files hold them. All views pass it on to the cache."""

@@ -14,7 +14,7 @@ from anyrec.errors import DataError, UsageError
 from anyrec.keys import Lookup, as_bytes, offsets_of
 from anyrec.layouts.names import main_label, with_usual_roles
 from anyrec.lazy import cached_property
-from anyrec.schema import Absent, Array, Column, Columns, Field, Key, roles_of
+from anyrec.schema import Absent, Array, Column, Columns, Field, Key, array_bytes, roles_of
 from anyrec.sources.base import Fields, Source, View, blocks_of, end_to_end, joined, picked, read_column, to_samples
 from anyrec.sources.facts import ReadCost, SourceInfo
 from anyrec.sources.views import with_roles
@@ -22,6 +22,7 @@ from anyrec.threads import Pool
 
 FEW_PARTS = 4
 SMALL_BYTES = 1 << 20
+LARGE_BYTES = 256 << 10  # copying so much costs more than a fetch of one field
 _FIRST = np.zeros(1, np.int64)
 
 
@@ -74,11 +75,41 @@ class ConcatSource(Source):
         return [(self.sources[owners[start]], within[start:end]) for start, end in pairwise(cuts)], np.argsort(order)
 
     def fetch(self, positions: Array, fields: Fields, pool: Pool) -> Columns:
-        shares, order = self.split(positions)
         if fields is None and self._drops_fields:
             fields = list(self.schema)
+        names = fields or self.schema
+        large = {name: self._large[name] for name in names if name in self._large and name not in pool.lazy}
+        if large and array_bytes(large) >= LARGE_BYTES * len(names) and len(positions) > pool.threads:
+            return self._fetch_in_place(positions, fields, large, pool)
+        shares, order = self.split(positions)
         found = [(self._fetch_from(part, share, fields, pool), len(share)) for part, share in shares]
         return end_to_end(found, lambda parts: _interleaved(parts, order, pool))
+
+    @cached_property
+    def _large(self) -> dict[str, Field]:
+        """The fields of large arrays, if samples cost no more alone than together."""
+        if self.info.is_mapped or self.cost.samples_per_chunk or self.cost.remote:
+            return {}
+        return {name: field for name, field in self.schema.items() if array_bytes({name: field}) >= LARGE_BYTES}
+
+    def _fetch_in_place(self, positions: Array, fields: Fields, large: dict[str, Field], pool: Pool) -> Columns:
+        """Fetch each sample alone, and offer it its place in the batch. What has taken that needs no copy."""
+        count = len(positions)
+        outs = [pool.empty((count, *(field.shape or ())), str(field.dtype)) for field in large.values()]
+
+        def fetch_one(slot: int) -> tuple[Columns, int]:
+            part, at = self._locate(positions.item(slot))
+            offering = pool.offering([out[slot : slot + 1] for out in outs])
+            return self._fetch_from(part, np.array([at]), fields, offering), 1
+
+        def join(parts: list[Column]) -> Column:
+            places = [getattr(part, "__array_interface__", None) for part in parts]
+            for out in outs:
+                if all(place == out[slot : slot + 1].__array_interface__ for slot, place in enumerate(places)):
+                    return out
+            return _interleaved(parts, np.arange(count), pool)
+
+        return end_to_end(pool.map(fetch_one, range(count)), join)
 
     def _fetch_from(self, part: Source, positions: Array, fields: Fields, pool: Pool) -> Columns:
         lacking = self._lacking.get(part)
