@@ -120,10 +120,10 @@ def to_samples(source: "Source", columns: Columns, positions: Array, pool: Pool)
     """Make a dict for each sample of the fetched columns."""
     samples: list[dict[str, Any]] = [{} for _ in range(len(positions))]
     for name, column in columns.items():
-        column = with_recordings(column, source.schema.get(name, _UNLISTED))
         if not isinstance(column, list):
             column = as_python_numbers(column)
-        elif has_images(column):
+        elif source.schema.get(name, _UNLISTED).role in DECODERS or not UNDECODED.isdisjoint(map(type, column)):
+            column = with_recordings(column, source.schema.get(name, _UNLISTED))
             column = decoded_apart(sharing(column), lambda at: source.location(positions[at]), pool)
         for at, sample in enumerate(samples):
             value = column[at]

@@ -70,6 +70,9 @@ class Lmdb(Records):
         return len(self.offsets)
 
     def read(self, rows: Array) -> list[bytes]:
+        if len(rows) == 1:  # numpy is slow to index with an array
+            row = rows.item()
+            return self.file.read_many([self.offsets.item(row)], [self.sizes.item(row)])
         return self.file.read_many(self.offsets[rows].tolist(), self.sizes[rows].tolist())
 
     @property
