@@ -73,10 +73,10 @@ class TfRecord(Records):
 
     def read(self, rows: Array) -> list[bytes]:
         starts = self._bounds[rows] + _HEAD.size
-        stored = self.file.read_many(starts.tolist(), (self._bounds[rows + 1] - starts).tolist())
-        records = [data[:-CHECKSUM_BYTES] for data in stored]
-        for at, record in enumerate(records):
-            if _checksum(record) != int.from_bytes(stored[at][-CHECKSUM_BYTES:], "little"):
+        records = self.file.read_many(starts.tolist(), (self._bounds[rows + 1] - starts).tolist())
+        for at, stored in enumerate(records):
+            records[at] = stored[:-CHECKSUM_BYTES]  # in place, or a window would be held twice
+            if _checksum(records[at]) != int.from_bytes(stored[-CHECKSUM_BYTES:], "little"):
                 raise DataError(
                     f"{self.location(rows[at])}: it fails its checksum. `anyrec verify` lists all bad samples"
                 )

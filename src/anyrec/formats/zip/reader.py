@@ -172,14 +172,14 @@ class Zip(Members):
                     yield at
 
     def read(self, rows: Array) -> list[bytes]:
-        offsets, spans, *entries = self._entries[rows].T.tolist()
-        stored = self.file.read_many(offsets, spans)
-        files: list[bytes] = []
+        entries = self._entries[rows].tolist()
+        files = self.file.read_many([entry[0] for entry in entries], [entry[1] for entry in entries])
         try:
             with wrap_parse_errors("it"):
-                files.extend(map(_content, stored, *entries))
+                for at, entry in enumerate(entries):
+                    files[at] = _content(files[at], *entry[2:])  # in place, or a window would be held twice
         except DataError as error:
-            raise with_location(error, self.location(rows[len(files)])) from None
+            raise with_location(error, self.location(rows[at])) from None
         return files
 
 
