@@ -180,7 +180,8 @@ def cli(*arguments, status=0):
     out, err = io.StringIO(), io.StringIO()
     with mock.patch.object(sys, "argv", ["anyrec", *map(str, arguments)]), mock.patch("logging.basicConfig"):  # noqa: SIM117
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as exit:
-            main()
+            with mock.patch("gc.freeze"):  # or other tests' garbage would keep its files open
+                main()
     result = Result(exit.value.code or 0, out.getvalue(), err.getvalue())
     assert result.status == status, result
     return result
