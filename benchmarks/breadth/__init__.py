@@ -3,6 +3,7 @@
 from benchmarks.breadth import (
     columns,
     commands,
+    converting,
     dropins,
     first_opens,
     interfaces,
@@ -16,6 +17,7 @@ from benchmarks.breadth import (
 __all__ = [
     "columns",
     "commands",
+    "converting",
     "dropins",
     "first_opens",
     "interfaces",

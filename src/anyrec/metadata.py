@@ -30,6 +30,7 @@ FOOTER = struct.Struct("<Q8s")  # of a sidecar: the manifest's length, and a sig
 SIGNATURE = b"anyrec\r\n"
 NO_KEY = -(2**63)  # of a damaged row
 FEW_ROWS = 1024  # these are read in less time than their entry in the cache would be
+MAX_HEADER_BYTES = 4 << 20  # of a block; numpy's own limit admits under 500 fields
 _CHECK_BYTES = 4
 _LEADING_COLUMNS = 3  # check, key_start and key_size
 
@@ -167,7 +168,7 @@ def _checksum(entries: Mapping[str, Any]) -> int:
 
 def dump_block(keys: Sequence[bytes], columns: Mapping[str, Array]) -> bytes:
     """Return a block: an `.npy` array of rows, each led by a checksum of its rest and its key, and then the keys."""
-    bounds = offsets_of([len(key) for key in keys])
+    bounds = offsets_of(np.fromiter(map(len, keys), np.int64))
     columns = {"key_start": bounds[:-1].astype("<u4"), "key_size": np.diff(bounds).astype("<u4"), **columns}
     rows = np.zeros(len(keys), [("check", "<u4"), *((name, column.dtype) for name, column in columns.items())])
     for name, column in columns.items():
@@ -179,15 +180,14 @@ def dump_block(keys: Sequence[bytes], columns: Mapping[str, Array]) -> bytes:
 
 
 def _row_checks(rows: Array, keys: Sequence[bytes]) -> list[int]:
-    data = rows.tobytes()
-    size = rows.itemsize
-    return [crc32(data[at * size + _CHECK_BYTES : (at + 1) * size] + key) for at, key in enumerate(keys)]
+    layout: Any = {"names": ["rest"], "formats": [f"V{rows.itemsize - _CHECK_BYTES}"], "offsets": [_CHECK_BYTES]}
+    return list(map(crc32, map(bytes.__add__, rows.view(layout)["rest"].tolist(), keys)))
 
 
 def load_block(block: bytes, checksum: int | None) -> dict[str, Array]:
     """Return a block's rows by column. Unless the block has this checksum, each row is judged by its own."""
     stream = io.BytesIO(block)
-    rows = np.load(stream, allow_pickle=False)
+    rows = np.load(stream, allow_pickle=False, max_header_size=MAX_HEADER_BYTES)
     text = stream.read()
     valid = np.ones(len(rows), bool)
     if crc32(block) != checksum:

@@ -2,8 +2,9 @@
 
 import logging
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, Self, cast
 
@@ -14,15 +15,16 @@ from anyrec.keywords import given_roles
 from anyrec.layouts.names import MAIN_LABEL
 from anyrec.opening import open_source
 from anyrec.roles import Role
-from anyrec.schema import Key, Options
+from anyrec.schema import Array, Key, Options
 from anyrec.storage.local import absolute
 from anyrec.storage.paths import Location
 from anyrec.storage.urls import local_path
 from anyrec.writing.copying import appendable_manifest, check_label, joined_info, link_target, stored_batches
-from anyrec.writing.draft import DatasetInfo, Draft, KeyedSample
+from anyrec.writing.draft import DatasetInfo, Draft
 from anyrec.writing.journal import Journal
+from anyrec.writing.samples import Samples, with_ints
 from anyrec.writing.staging import Staging, wrap_write_errors
-from anyrec.writing.values import as_dict, class_names
+from anyrec.writing.values import as_column, as_dict, class_names
 
 log = logging.getLogger("anyrec")
 
@@ -94,14 +96,33 @@ class BaseWriter:
             try:
                 if type(sample) is not dict:
                     sample = as_dict(sample)
-                self._add([KeyedSample(key, sample, index_key)])
+                self._add(Samples({name: [value] for name, value in sample.items()}, [key], [index_key]))
             except DataError as error:
-                where = f"key {key!r}"
-                if key is None:
-                    where = f"sample {self._active_draft().count}"
-                located = with_location(error, f"{self.path}, {where}")
-                vars(located).update(vars(error))
-                raise located from None
+                raise self._located(error, key) from None
+
+    def write_batch(self, columns: Mapping[str, Any], keys: Sequence[Key | None] | Array | None = None) -> None:
+        """Add samples as `write` would, but faster. If one is refused, the DataError names it and none is added.
+
+        Args:
+            columns: By field name, an array, tensor or list with a value for each sample, as in a `Loader`'s batch.
+            keys: A key for each sample. By default their positions.
+
+        Example:
+            >>> with anyrec.Writer("table.parquet") as writer:
+            ...     writer.write_batch({"x": np.zeros((3, 8), "f4"), "text": ["a", "b", "c"]}, keys=[7, 8, 9])
+            >>> anyrec.open("table.parquet").by_key(8)["text"]
+            'b'
+        """
+        with self._lock:
+            try:
+                samples = _given_samples(columns, keys)
+            except Exception as error:
+                raise with_location(error, str(self.path)) from None
+            refusal = self._refusal(samples)
+            if refusal:  # the shortest start of the batch that is refused ends with the bad sample
+                at = bisect_left(range(1, len(samples)), True, key=lambda n: bool(self._refusal(samples[:n], True)))
+                refusal = self._refusal(samples[: at + 1], True) or refusal
+                raise self._located(refusal, samples.keys[at], at) from None
 
     def skip(self, reason: str) -> None:
         """Count a sample as done without writing it.
@@ -177,32 +198,44 @@ class BaseWriter:
         self._begin([file.version for file in origin.files])
         numbers = cast(WritableFormat[Any], formats()[origin.format]).index_keys(origin.data, manifest)
         for batch in stored_batches(old, self._active_draft().count, numbers):
-            self._write_batch(batch, _reraise)
+            self._write_each(batch, _reraise)
         self._old_count = len(old)
 
-    def _write_batch(self, items: Sequence[KeyedSample | DataError], on_error: ErrorHandler) -> None:
-        """Add the samples at once, or else one by one, which finds the bad ones."""
-        valid = [item for item in items if isinstance(item, KeyedSample)]
-        if len(valid) == len(items):
-            with suppress(DataError):
-                if self._add(valid):
-                    return
-        for item in items:
-            if isinstance(item, DataError):
-                on_error(item)
-                continue
-            try:
-                self.write(item.sample, item.key, index_key=item.number)
-            except DataError as error:
-                on_error(error)
+    def _write_each(self, samples: Samples, on_error: ErrorHandler) -> None:
+        """Add the samples at once, or else in halves, which finds the bad ones."""
+        try:
+            if self._add(samples, may_decline=True):
+                return
+        except DataError as error:
+            if len(samples) == 1:
+                on_error(self._located(error, samples.keys[0]))
+                return
+        self._write_each(samples[: len(samples) // 2], on_error)
+        self._write_each(samples[len(samples) // 2 :], on_error)
 
-    def _add(self, items: Sequence[KeyedSample]) -> bool:
+    def _refusal(self, samples: Samples, is_trial: bool = False) -> DataError | None:
+        """Add the samples, or return why not."""
+        try:
+            self._add(samples, is_trial=is_trial)
+        except DataError as error:
+            return error
+        return None
+
+    def _located(self, error: DataError, key: Key | None, at: int = 0) -> DataError:
+        where = f"key {key!r}"
+        if key is None:
+            where = f"sample {self._active_draft().count + at}"
+        located = with_location(error, f"{self.path}, {where}")
+        vars(located).update(vars(error))
+        return cast(DataError, located)
+
+    def _add(self, samples: Samples, *, may_decline: bool = False, is_trial: bool = False) -> bool:
         draft = self._active_draft()
         try:
             if self._old_count and self._info.classes:
-                for item in items:
-                    check_label(item.sample.get(MAIN_LABEL), len(self._info.classes))
-            return draft.add(items)
+                for label in samples.columns.get(MAIN_LABEL, ()):
+                    check_label(label, len(self._info.classes))
+            return not samples.keys or draft.add(samples, may_decline=may_decline, is_trial=is_trial)
         except DataError:
             raise
         except BaseException:
@@ -303,10 +336,24 @@ class Writer(BaseWriter):
 class BatchWriter(BaseWriter):
     """The writer of anyrec's own tools, which know a whole `DatasetInfo` and have their samples in batches."""
 
-    def write_batch(self, items: Sequence[KeyedSample | DataError], on_error: ErrorHandler) -> None:
-        """Write the samples, and call `on_error` in turn for each that is an error already or is refused."""
+    def write_each(self, samples: Samples, on_error: ErrorHandler) -> None:
+        """Write the samples, and call `on_error` in turn for each that is refused."""
         with self._lock:
-            self._write_batch(items, on_error)
+            self._write_each(samples, on_error)
+
+
+def _given_samples(columns: Mapping[str, Any], keys: Any) -> Samples:
+    if not isinstance(columns, Mapping) or not columns:
+        raise DataError(f"a batch is a dict with one or more named columns, not {str(columns)[:80]}")
+    columns = {name: as_column(column, f"the column {name!r}") for name, column in columns.items()}
+    lengths = {name: len(column) for name, column in columns.items()}
+    unset = [None] * max(lengths.values())
+    if keys is None:
+        keys = unset
+    keys = list(with_ints(as_column(keys, "keys")))
+    if {*lengths.values()} != {len(keys)}:
+        raise DataError(f"the batch has {len(keys)} samples, but its columns have the lengths {lengths}")
+    return Samples(columns, keys, unset)
 
 
 def _reraise(error: DataError) -> NoReturn:

@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 import msgpack
@@ -50,10 +51,24 @@ def decode(kind: Kind, data: bytes) -> Any:
         return npy_view(data).copy()
 
 
+def encode_each(arrays: Array) -> tuple[list[bytes], list[int]]:
+    """Return what `encode` and `array_checksum` give for each array along the first axis. None may be empty."""
+    flat = np.ascontiguousarray(arrays).reshape(len(arrays), -1)
+    elements = flat.view(f"V{flat[0].nbytes}").ravel().tolist()
+    header = _npy_header(arrays.dtype, arrays.shape[1:])
+    start = _checksum_start(arrays.dtype, arrays.shape[1:])
+    return [header + data for data in elements], list(map(crc32, elements, repeat(start)))
+
+
 def array_checksum(array: Array) -> int:
     """Return a CRC of type, shape and elements. It omits the `.npy` header, whose padding differs between releases."""
     elements = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return crc32(elements.data, crc32(f"{dtype_name(array.dtype)}{list(array.shape)}".encode()))
+    return crc32(elements.data, _checksum_start(array.dtype, array.shape))
+
+
+@lru_cache(maxsize=256)
+def _checksum_start(dtype: np.dtype[Any], shape: Shape) -> int:
+    return crc32(f"{dtype_name(dtype)}{list(shape)}".encode())
 
 
 @lru_cache(maxsize=256)

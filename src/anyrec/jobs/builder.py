@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from anyrec.formats.listing.lists import PackSpec
 from anyrec.formats.registry import naming
 from anyrec.imaging.moving import PROBES, Mover
 from anyrec.jobs.files import FileInput
-from anyrec.jobs.inputs import Input, Loaded, OpenSpec
+from anyrec.jobs.inputs import Input, Loaded, OpenSpec, Parts
 from anyrec.jobs.overlap import Overlap
 from anyrec.jobs.plan import (
     OutputPlan,
@@ -37,8 +38,9 @@ from anyrec.storage.durable import replacing
 from anyrec.threads import SERIAL, Pool
 from anyrec.writer import BatchWriter
 from anyrec.writing.copying import link_target
-from anyrec.writing.draft import DatasetInfo, DuplicateKeyError, KeyedSample, batch_size
+from anyrec.writing.draft import BATCH_BYTES, DatasetInfo, DuplicateKeyError, batch_size
 from anyrec.writing.fields import UnevenError
+from anyrec.writing.samples import KeyedSample, Samples, gathered, one_by_one
 from anyrec.writing.staging import Staging, remove
 
 _NOT_PICKLED = ("input", "overlap", "_mover", "_duplicates", "_splits", "_own_digest")
@@ -141,6 +143,8 @@ class ShardBuilder:
     def _write_samples(self, indices: Array, writer: BatchWriter, rgb: Collection[str]) -> None:
         """Chunks are loaded in turn, and prepared on all cores."""
         batch = batch_size(self.input.item_bytes)
+        if self.input.is_table and not self.plan.content.recoding:
+            batch = window_size(self.input.item_bytes, BATCH_BYTES)  # its size is certain, and no core helps
         chunk_size = batch
         depth = 0  # the pool's own choice
         if self.input.prefers_bulk_reads:
@@ -150,10 +154,14 @@ class ShardBuilder:
         on_error = partial(self._skip_or_raise, writer)
         with Pool(self.plan.threads) as pool, progress(f"writing {writer.path.name}", len(indices)) as advance:
             chunks = ((chunk, self.input.load(chunk, pool)) for chunk in in_steps(indices, chunk_size))
-            for items in pool.prefetch(prepare, chunks, depth):
-                for start in range(0, len(items), batch):
-                    writer.write_batch(items[start : start + batch], on_error)
-                advance(len(items))
+            for part in chain.from_iterable(pool.prefetch(prepare, chunks, depth)):
+                if isinstance(part, DataError):
+                    on_error(part)
+                    advance(1)
+                    continue
+                for start in range(0, len(part), batch):
+                    writer.write_each(part[start : start + batch], on_error)
+                advance(len(part))
 
     def _skip_or_raise(self, writer: BatchWriter, error: DataError) -> None:
         if isinstance(error, UnevenError):
@@ -166,14 +174,18 @@ class ShardBuilder:
             message += ", or --renumber to drop the keys"
         raise DataError(message) from None
 
-    def _prepared(self, duplicates: set[int], rgb: Collection[str], chunk: tuple[Array, list[Loaded]]) -> list[Loaded]:
-        indices, items = chunk
-        items = self.input.check(indices, items)
-        if self.plan.content.recoding or self.plan.content.renumber or duplicates or rgb:
+    def _prepared(self, duplicates: set[int], rgb: Collection[str], chunk: tuple[Array, Parts]) -> Parts:
+        indices, parts = chunk
+        if self.plan.content.recoding or duplicates or rgb or self.input.needs_check(parts):
+            items = self.input.check(indices, one_by_one(parts))
             for at, (index, item) in enumerate(zip(indices.tolist(), items, strict=True)):
                 if not isinstance(item, DataError):
                     items[at] = self._changed(item, rgb, is_duplicate=index in duplicates)
-        return items
+            parts = gathered(items)
+        for part in parts:
+            if self.plan.content.renumber and isinstance(part, Samples):
+                part.keys = part.numbers = [None] * len(part)
+        return parts
 
     def _changed(self, item: KeyedSample, rgb: Collection[str], *, is_duplicate: bool) -> Loaded:
         if self.plan.content.recoding:
@@ -184,15 +196,13 @@ class ShardBuilder:
         for image in map(item.sample.get, rgb):
             if isinstance(image, Picture):
                 image.style = image.style._replace(mode="RGB")
-        if self.plan.content.renumber:
-            return KeyedSample(None, item.sample)
         if is_duplicate:
             return DuplicateKeyError.of(item.key)
         return item
 
     @cached_property
     def _mover(self) -> Mover:
-        items = self.input.load(evenly_spaced(len(self.input), PROBES), SERIAL)
+        items = one_by_one(self.input.load(evenly_spaced(len(self.input), PROBES), SERIAL))
         samples = [item.sample for item in items if not isinstance(item, DataError)]
         return self.plan.content.recoding.mover(self.input.schema, samples)
 

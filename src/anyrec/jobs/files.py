@@ -34,7 +34,7 @@ from anyrec.formats.shards import narrowed
 from anyrec.formats.trees.source import TreeSource
 from anyrec.imaging.jpeg import decode_error
 from anyrec.jobs.arguments import check_are_fields
-from anyrec.jobs.inputs import Input, Loaded
+from anyrec.jobs.inputs import Input
 from anyrec.jobs.recode import check_same_size, check_same_turn
 from anyrec.keywords import with_choice
 from anyrec.layouts.decide import Choice, ChoiceError, listed
@@ -51,6 +51,7 @@ from anyrec.sources.views import Selected
 from anyrec.storage.local import visible_entries
 from anyrec.storage.paths import ImageFolder
 from anyrec.threads import SERIAL, Pool
+from anyrec.writing.samples import Samples
 
 log = logging.getLogger("anyrec")
 
@@ -212,14 +213,11 @@ class FileInput(Input):
     def version(self, indices: Array) -> object:
         return version_of(path for index in indices.tolist() for path in self._files.paths(index).values())
 
-    def load(self, indices: Array, pool: Pool) -> list[Loaded]:
-        items = super().load(indices, pool)
-        if self._files.listed is None:
-            return items
-        for at, item in enumerate(items):
-            if not isinstance(item, DataError):
-                items[at] = item._replace(number=self._files.listed_row(indices[at]).number)
-        return items
+    def _samples(self, indices: Array, pool: Pool) -> Samples:
+        samples = super()._samples(indices, pool)
+        if self._files.listed is not None:
+            samples.numbers = [self._files.listed_row(index).number for index in indices]
+        return samples
 
     def _check_picture(self, picture: Picture) -> None:
         if picture.swapped or not isinstance(picture.data, bytes):

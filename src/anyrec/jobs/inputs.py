@@ -32,11 +32,12 @@ from anyrec.storage.filesystems import pinned
 from anyrec.storage.paths import Location
 from anyrec.threads import Pool
 from anyrec.writing.copying import stored_kinds, stored_window, with_gaps_as_objects
-from anyrec.writing.draft import KeyedSample
+from anyrec.writing.samples import KeyedSample, Samples
 from anyrec.writing.values import is_pillow, storable
 
 Sources = Location | Dataset | Sequence[Location] | Sequence[Dataset]
 Loaded = KeyedSample | DataError
+Parts = list[Samples | DataError]
 
 JPEG_END = b"\xff\xd9"
 _OPTIONS_OF_FILES = ("mode", "exif", "sample_axis", "pattern", "split", "table", "allow", "index", "storage_options")
@@ -231,8 +232,10 @@ class Input:
         self.features = carried_features(source)
         self.roles = roles_of(source.schema)
         self.masks = tuple(name for name, entry in source.schema.items() if entry.mask)
+        fields = source.schema.values()
         self.item_bytes = source.cost.sample_bytes
         self.prefers_bulk_reads = source.cost.prefers_bulk_reads
+        self.is_table = all(entry.kind == "number" or (entry.kind == "array" and entry.shape) for entry in fields)
         self.origins = source.info.origins
 
     def __len__(self) -> int:
@@ -261,9 +264,18 @@ class Input:
             return self._source.key(index)
         return None
 
-    def load(self, indices: Array, pool: Pool) -> list[Loaded]:
-        """Return each sample, or an error that names it. Chunks load in turn, as threads would fight over the GIL."""
-        return each_or_error(lambda part: stored_window(self._source, part, pool), indices)
+    def load(self, indices: Array, pool: Pool) -> Parts:
+        """Return the samples, and the bad ones' errors. Chunks load in turn, as threads would fight over the GIL."""
+        return each_or_error(lambda part: [self._samples(part, pool)], indices)
+
+    def _samples(self, indices: Array, pool: Pool) -> Samples:
+        return stored_window(self._source, indices, pool)
+
+    def needs_check(self, parts: Parts) -> bool:
+        """Tell whether `check` would have anything to look at."""
+        columns = (column for part in parts if isinstance(part, Samples) for column in part.columns.values())
+        lists = (column for column in columns if not isinstance(column, np.ndarray) or column.dtype == object)
+        return any(issubclass(kind, Picture | Absent) for column in lists for kind in set(map(type, column)))
 
     def check(self, indices: Array, items: list[Loaded]) -> list[Loaded]:
         """Return a loaded chunk with errors in place of its bad samples. This heavy part runs on all cores."""

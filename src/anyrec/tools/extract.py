@@ -42,6 +42,7 @@ from anyrec.storage.paths import Location
 from anyrec.threads import Pool
 from anyrec.writing.copying import stored_window, with_gaps_as_objects
 from anyrec.writing.fields import is_turned, stored_kind
+from anyrec.writing.samples import one_by_one
 from anyrec.writing.sink import main_first
 from anyrec.writing.staging import Staging
 
@@ -96,7 +97,7 @@ class Extraction:
         source = self._source
         with Pool() as pool, progress("extracting", len(source)) as advance:
             for window in windows(source):
-                items = each_or_error(lambda part: stored_window(source, part, pool), window)
+                items = one_by_one(each_or_error(lambda part: [stored_window(source, part, pool)], window))
                 for position, item in zip(window.tolist(), items, strict=True):
                     if not isinstance(item, DataError):
                         yield position, item.sample

@@ -32,6 +32,7 @@ from anyrec.storage.paths import Location
 from anyrec.threads import Pool
 from anyrec.writer import BatchWriter
 from anyrec.writing.draft import DatasetInfo
+from anyrec.writing.samples import one_by_one
 from anyrec.writing.staging import Staging, wrap_write_errors
 
 
@@ -50,7 +51,7 @@ def _save_readable(source: Source, request: RepairRequest, overwrite: bool) -> N
     writer = BatchWriter(request.target, info, overwrite=overwrite)
     with writer, Pool() as pool, progress("saving", len(samples)) as advance:
         for window in windows(source):
-            items = samples.check(window, samples.load(window, pool))
+            items = samples.check(window, one_by_one(samples.load(window, pool)))
             for position, item in zip(window.tolist(), items, strict=True):
                 key = source.key(position) if source.info.keyed else position
                 if isinstance(item, DataError):

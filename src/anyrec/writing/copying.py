@@ -1,7 +1,7 @@
 """Reads a source's samples in order to write them elsewhere, or to add to them."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -21,7 +21,8 @@ from anyrec.sources.options import declared_recordings
 from anyrec.sources.views import Extended
 from anyrec.storage.naming import Naming
 from anyrec.threads import SERIAL, Pool
-from anyrec.writing.draft import DatasetInfo, KeyedSample, batch_size
+from anyrec.writing.draft import DatasetInfo, batch_size
+from anyrec.writing.samples import Samples, with_ints
 from anyrec.writing.values import is_hugging_face, storable
 
 
@@ -50,19 +51,18 @@ def _has_gap(source: Source, name: str) -> bool:
     return False
 
 
-def stored_window(source: Source, positions: Array, pool: Pool) -> list[KeyedSample]:
+def stored_window(source: Source, positions: Array, pool: Pool) -> Samples:
     """Return these samples as they are stored, with their keys if the source has any."""
     columns = source.fetch(positions, None, pool)
     for name, column in columns.items():
-        if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype == np.int64:
-            columns[name] = column.tolist()
-        elif isinstance(column, list) and dict in set(map(type, column)):
+        if isinstance(column, list) and dict in set(map(type, column)):
             columns[name] = _without_file_dicts(source, name, column)
-    keys: Iterable[Key | None] = [None] * len(positions)
+        elif name in source.schema and source.schema[name].kind != "number":
+            columns[name] = with_ints(column)
+    keys: list[Key | None] = [None] * len(positions)
     if source.info.keyed:
-        keys = map(source.key, positions.tolist())
-    rows = zip(keys, *columns.values(), strict=True)
-    return [KeyedSample(key, dict(zip(columns, values, strict=True))) for key, *values in rows]
+        keys = list(map(source.key, positions.tolist()))
+    return Samples(columns, keys, [None] * len(positions))
 
 
 def _without_file_dicts(source: Source, name: str, column: list[Any]) -> list[Any]:
@@ -78,14 +78,14 @@ def _without_file_dicts(source: Source, name: str, column: list[Any]) -> list[An
     return list(map(file_in, column))
 
 
-def stored_batches(source: Source, start: int, index_keys: Iterator[int | None]) -> Iterator[list[KeyedSample]]:
+def stored_batches(source: Source, start: int, index_keys: Iterator[int | None]) -> Iterator[Samples]:
     """Yield the samples of one file that anyrec wrote, with their numbers where it has an index."""
     size = batch_size(source.cost.sample_bytes)
     numbers = islice(index_keys, start, None)
     with Pool() as pool:
         for window in windows(source, start):
-            items = [KeyedSample(key, sample, next(numbers)) for key, sample, _ in stored_window(source, window, pool)]
-            yield from (items[at : at + size] for at in range(0, len(items), size))
+            samples = replace(stored_window(source, window, pool), numbers=[next(numbers) for _ in window])
+            yield from (samples[at : at + size] for at in range(0, len(samples), size))
 
 
 def link_target(path: Path, naming: Naming) -> Path:

@@ -6,19 +6,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from types import NoneType
+from typing import Any, Self
 
 import numpy as np
 from deflate import crc32
 
 from anyrec.errors import DataError
-from anyrec.keys import as_bytes, as_key
+from anyrec.keys import MAX_DIGITS, as_bytes, as_key
 from anyrec.metadata import Block, KeyType, Manifest, dump_block
 from anyrec.roles import Role
 from anyrec.schema import Key, Kind
 from anyrec.sources.base import window_size
 from anyrec.writing.fields import EncodedColumn, FieldStats, UnevenError, stored_kind
 from anyrec.writing.journal import Journal
+from anyrec.writing.samples import Samples
 from anyrec.writing.sink import EncodedBatch, Places, Sink
 from anyrec.writing.values import not_a_sample, plain, storable
 
@@ -31,6 +33,8 @@ BLOCK_SAMPLES = 4096
 BLOCK_BYTES = 32 << 20
 BATCH_BYTES = 4 << 20
 BATCHES_PER_BLOCK = 8
+
+_POSITION_AS_KEY = {"int": b"%d", "text": b"%010d"}
 
 
 class DuplicateKeyError(DataError):
@@ -70,6 +74,10 @@ def _plain_key(key: Any) -> Key:
             return key
         return int(operator.index(key))
     raise DataError(f"a key is an int, text or bytes, not a {type(key).__name__}")
+
+
+def _are_unset(values: Sequence[Any]) -> bool:
+    return set(map(type, values)) == {NoneType}
 
 
 class Numbering:
@@ -115,14 +123,6 @@ def batch_size(sample_bytes: int) -> int:
     return max(1, window_size(sample_bytes, BATCH_BYTES, BLOCK_SAMPLES // BATCHES_PER_BLOCK))
 
 
-class KeyedSample(NamedTuple):
-    """A sample on its way to a writer."""
-
-    key: Key | None
-    sample: Mapping[str, Any]
-    number: int | None = None  # its key in a RecordIO index
-
-
 @dataclass(frozen=True)
 class DatasetInfo:
     """What the writer knows of a dataset beyond its samples."""
@@ -151,49 +151,50 @@ class Draft:
         self._numbering: Numbering | None = None
         self._start_block()
 
-    def add(self, items: Sequence[KeyedSample]) -> bool:
-        """Add all of the samples, or leave the draft as it was.
+    def add(self, samples: Samples, *, may_decline: bool = False, is_trial: bool = False) -> bool:
+        """Add all of the samples, or leave the draft as it was, as a trial always does.
 
-        Returns False if they are several and too large for one batch. Raises a DataError if one is refused.
+        Returns False if it declines several as too large for one batch. Raises a DataError if one is refused.
         """
         old_stats = self._stats
         inline = self._inline
         if not old_stats:
-            old_stats = self._first_stats(items[0].sample)
+            old_stats = self._first_stats({name: column[0] for name, column in samples.columns.items()})
             inline = self._sink.inline_fields({stats.name: stats.kind for stats in old_stats})
-        names = dict.fromkeys(stats.name for stats in old_stats).keys()
-        for item in items:
-            if item.sample.keys() != names:
-                message = f"the sample has the fields {list(item.sample)}, but the first had {list(names)}"
-                raise UnevenError(message, *sorted(map(str, item.sample.keys() ^ names)))
+        names = [stats.name for stats in old_stats]
+        if samples.columns.keys() != set(names):
+            message = f"the sample has the fields {list(samples.columns)}, but the first had {names}"
+            raise UnevenError(message, *sorted(map(str, samples.columns.keys() ^ names)))
 
         new_stats = []
         columns = {}
         size = 0
         for stats in old_stats:
-            values = [item.sample[stats.name] for item in items]
-            updated, columns[stats.name] = stats.updated(values, self._info.roles.get(stats.name))
+            updated, columns[stats.name] = stats.updated(samples.columns[stats.name], self._info.roles.get(stats.name))
             new_stats.append(updated)
             size += updated.size - stats.size
-        if len(items) > 1 and size > 2 * BATCH_BYTES:
+        if may_decline and size > 2 * BATCH_BYTES and len(samples) > 1:
             return False
 
-        key_type = self._state.get("keys") or self._first_key_type(items[0].key)
-        batch = self._batch(items, key_type, columns)
+        key_type = self._state.get("keys") or self._first_key_type(samples.keys[0])
+        is_keyed = self._state.get("keyed") or not _are_unset(samples.keys)
+        batch = self._batch(samples, key_type, columns)
         store = self._sink.prepare(batch, inline)
-        if len(self._keys) + len(items) > BLOCK_SAMPLES:
+        if self._keys and len(self._keys) + len(samples.keys) > BLOCK_SAMPLES:
             self.commit()
-        if not self._journal.claim(self._sink.unique_parts(batch.keys)):
-            if key_type == "int":
-                raise DuplicateKeyError.of(int(batch.keys[0]))
-            raise DuplicateKeyError.of(as_key(batch.keys[0]))
+        if is_keyed:
+            self._claim(batch.keys, key_type, is_trial=is_trial)
+        if is_trial:
+            return True
 
         # From here on nothing is refused.
         self._stats = new_stats
         self._inline = inline
         self._state["keys"] = key_type
-        self._state["keyed"] = self._state.get("keyed") or any(item.key is not None for item in items)
+        self._state["keyed"] = is_keyed
         self._add_rows(batch, store())
+        if not is_keyed:
+            self._state["unkeyed"] = self.count
         if self._numbering is not None:
             self._numbering.take(batch.index_keys)
         self._bytes += size
@@ -209,7 +210,7 @@ class Draft:
     def commit(self) -> None:
         """End the open block, so that a rerun can resume after it."""
         if self._keys:
-            self._store_block()
+            self._store_blocks()
         self._sink.commit()
         self._state |= {
             "count": self.count,
@@ -232,7 +233,7 @@ class Draft:
 
     def _start_block(self) -> None:
         self._keys: list[bytes] = []
-        self._rows: defaultdict[str, list[Any]] = defaultdict(list)  # by column
+        self._rows: defaultdict[str, list[Any]] = defaultdict(list)  # by column; a field's numbers in lists and arrays
         self._bytes = 0
 
     def _first_stats(self, sample: Mapping[str, Any]) -> list[FieldStats]:
@@ -253,18 +254,30 @@ class Draft:
             return "int"
         return "text"
 
-    def _batch(
-        self, items: Sequence[KeyedSample], key_type: KeyType, columns: Mapping[str, EncodedColumn]
-    ) -> EncodedBatch:
+    def _claim(self, keys: Sequence[bytes], key_type: KeyType, *, is_trial: bool) -> None:
+        """Take the keys. The journal lacks those of the samples before the first given key, which are positions."""
+        parts = self._sink.unique_parts(keys)
+        unkeyed = self._state.get("unkeyed")
+        numbers = (part for part in parts if part.isdigit() and len(part) <= MAX_DIGITS)
+        is_position = unkeyed and any(int(n) < unkeyed and _POSITION_AS_KEY[key_type] % int(n) == n for n in numbers)
+        if is_position or not self._journal.claim(parts, is_trial=is_trial):
+            if key_type == "int":
+                raise DuplicateKeyError.of(int(keys[-1]))
+            raise DuplicateKeyError.of(as_key(keys[-1]))
+
+    def _batch(self, samples: Samples, key_type: KeyType, columns: Mapping[str, EncodedColumn]) -> EncodedBatch:
         """Give each sample its stored key and its number in an index."""
-        positions = range(self.count, self.count + len(items))
+        positions = range(self.count, self.count + len(samples.keys))
+        spelling = _POSITION_AS_KEY[key_type]
+        has_own_numbers = self._state.get("own_numbers", False)
+        if not has_own_numbers and _are_unset(samples.keys) and _are_unset(samples.numbers):
+            return EncodedBatch(positions, [spelling % position for position in positions], positions, columns)
         stored_keys = []
         index_keys = []
         usual_type = str if key_type == "text" else int
-        has_own_numbers = self._state.get("own_numbers", False)
-        for position, (key, _, index_key) in zip(positions, items, strict=True):
+        for position, key, index_key in zip(positions, samples.keys, samples.numbers, strict=True):
             if key is None and key_type == "text":
-                key = f"{position:010d}"
+                key = spelling % position
             elif key is None:
                 key = position
             elif type(key) is not usual_type:
@@ -286,10 +299,10 @@ class Draft:
             stored_keys.append(stored)
             index_keys.append(number)
         if has_own_numbers:
-            index_keys = self._checked_numbers(items, index_keys, key_type)
+            index_keys = self._checked_numbers(samples, index_keys, key_type)
         return EncodedBatch(positions, stored_keys, index_keys, columns)
 
-    def _checked_numbers(self, items: Sequence[KeyedSample], numbers: list[int], key_type: KeyType) -> list[int]:
+    def _checked_numbers(self, samples: Samples, numbers: list[int], key_type: KeyType) -> list[int]:
         """Return index keys that differ. Positions and int keys do so by themselves, until a sample brings its own."""
         if self._numbering is None:
             taken = self._sink.taken_numbers()
@@ -300,7 +313,7 @@ class Draft:
         if self.count < self._info.copied:
             return numbers
         wanted: list[int | None] = list(numbers)
-        for at, (key, _, index_key) in enumerate(items):
+        for at, (key, index_key) in enumerate(zip(samples.keys, samples.numbers, strict=True)):
             if index_key is None and (key is None or key_type == "text"):
                 wanted[at] = None
         return self._numbering.choose(wanted, self.count)
@@ -313,7 +326,11 @@ class Draft:
         nowhere = [0] * len(batch.keys)
         for number, (name, column) in enumerate(batch.columns.items()):
             if self._stats[number].kind == "number":
-                self._rows[f"value{number}"] += column.values
+                parts = self._rows[f"value{number}"]
+                if parts and type(parts[-1]) is type(column.values) is list:
+                    parts[-1] += column.values
+                else:
+                    parts.append(column.values)
             else:
                 offsets, sizes = places.get(name, (nowhere, nowhere))
                 self._rows[f"crc{number}"] += column.checksums
@@ -322,19 +339,24 @@ class Draft:
         self._keys += batch.keys
         self.count += len(batch.keys)
 
-    def _store_block(self) -> None:
-        dtypes: dict[str, Any] = {}
+    def _store_blocks(self) -> None:
+        """Store the open block, in several if a single batch has overfilled it."""
+        columns = {}
         for number, stats in enumerate(self._stats):
             if stats.kind == "number":
-                dtypes[f"value{number}"] = np.result_type(*stats.dtypes)
+                dtype = np.result_type(*stats.dtypes)
+                parts = [np.asarray(part, dtype) for part in self._rows[f"value{number}"]]
+                columns[f"value{number}"] = np.concatenate(parts)
             else:
-                dtypes |= {f"crc{number}": "<u4", f"offset{number}": "<i8", f"size{number}": "<i8"}
-        columns = {name: np.array(self._rows[name], dtype) for name, dtype in dtypes.items()}
-        block = dump_block(self._keys, columns)
-        first = self.count - len(self._keys)
+                dtypes = {f"crc{number}": "<u4", f"offset{number}": "<i8", f"size{number}": "<i8"}
+                columns |= {name: np.array(self._rows[name], dtype) for name, dtype in dtypes.items()}
         blocks = self._state.setdefault("blocks", [])  # before the sink can ask for the manifest
-        offset = self._sink.add_block(first, block, self._manifest)
-        blocks.append([first, offset, len(block), crc32(block)])
+        for start in range(0, len(self._keys), BLOCK_SAMPLES):
+            rows = slice(start, start + BLOCK_SAMPLES)
+            block = dump_block(self._keys[rows], {name: column[rows] for name, column in columns.items()})
+            first = self.count - len(self._keys) + start
+            offset = self._sink.add_block(first, block, self._manifest)
+            blocks.append([first, offset, len(block), crc32(block)])
 
     def _manifest(self) -> Manifest:
         info = self._info

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,10 +14,11 @@ from anyrec.errors import DataError
 from anyrec.layouts.names import MAIN_IMAGE, role_by_name
 from anyrec.metadata import FieldMeta
 from anyrec.roles import Role, spelled
-from anyrec.schema import Array, Field, Kind, Picture, kind_of
-from anyrec.writing.values import BARE_FILE, is_pillow, is_plain_array, storable
+from anyrec.schema import Array, Column, Field, Kind, Picture, kind_of
+from anyrec.writing.values import BARE_FILE, NUMBER_CODES, is_pillow, is_plain_array, plain, storable
 
 EXACT_IN_FLOAT = 2**53
+SMALL_ARRAY_BYTES = 1 << 16  # larger ones gain nothing from being encoded together
 _NUMPY_NUMBERS = {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
 _PLAIN = {bytes, str, int, float, bool, *_NUMPY_NUMBERS}
 _PLAIN_OR_PICTURE = {*_PLAIN, Picture}
@@ -33,7 +35,7 @@ class UnevenError(DataError):
 class EncodedColumn(NamedTuple):
     """One field of some samples. A number has no data and no checksum, as the metadata holds it itself."""
 
-    values: Sequence[Any]
+    values: Column
     data: Sequence[bytes] = ()
     checksums: Sequence[int] = ()
 
@@ -74,38 +76,57 @@ class FieldStats:
         except Exception as error:
             raise _refusal(name, error) from error
 
-    def updated(self, values: Sequence[Any], role: Role | None) -> tuple[Self, EncodedColumn]:
+    def updated(self, values: Column, role: Role | None) -> tuple[Self, EncodedColumn]:
         """Return new stats, so that refused samples leave no trace, and the encoded values."""
-        examples = _one_of_each_type(values)
-        plain = _PLAIN
-        if self.kind == "bytes":
-            plain = _PLAIN_OR_PICTURE
-        if not plain.issuperset(map(type, examples)):
-            values = examples = self._storable(values, role)
-        for value in examples:
-            if self.kind not in ("object", _kind_of(value)):
-                raise self._uneven(f"held {self.kind} so far, but now a {type(value).__name__}")
-        stats = type(self)(**vars(self))
-        column = stats._take(values)
+        stats = object.__new__(type(self))  # `copy` would take longer than encoding a small value
+        stats.__dict__ = self.__dict__.copy()
+        if type(values) is np.ndarray and self._takes_whole(values):
+            column = stats._take_whole(plain(values).astype(values.dtype.newbyteorder("=")))
+        else:
+            column = stats._take(self._checked(list(values), role))
         stats.count += len(values)
         stats.size += sum(map(len, column.data))
         if stats.has_declared_pictures and stats.pictures < stats.count and not _is_named_as_image(self.name, role):
             raise self._uneven("mixes images with other bytes; give each a field of its own")  # all would read as bytes
         return stats, column
 
+    def _takes_whole(self, column: Array) -> bool:
+        is_small = column.dtype.char in NUMBER_CODES + "?" and 0 < column[0].nbytes <= SMALL_ARRAY_BYTES
+        return is_small and self.kind == kind_of(column[0])
+
+    def _take_whole(self, column: Array) -> EncodedColumn:
+        if self.kind == "array":
+            self._note_arrays([column[0]])
+            return EncodedColumn(column, *field_values.encode_each(column))
+        self._note_numbers([column.min(), column.max()])
+        return EncodedColumn(column)
+
+    def _checked(self, values: list[Any], role: Role | None) -> list[Any]:
+        """Return the values as they can be stored, or raise if one is of another kind."""
+        examples = _one_of_each_type(values)
+        usual = _PLAIN
+        if self.kind == "bytes":
+            usual = _PLAIN_OR_PICTURE
+        if not usual.issuperset(map(type, examples)):
+            values = examples = self._storable(values, role)
+        for value in examples:
+            if self.kind not in ("object", _kind_of(value)):
+                raise self._uneven(f"held {self.kind} so far, but now a {type(value).__name__}")
+        return values
+
     def _uneven(self, fault: str) -> UnevenError:
         return UnevenError(f"the field {self.name!r} {fault}", self.name)
 
-    def _storable(self, values: Sequence[Any], role: Role | None) -> list[Any]:
+    def _storable(self, values: list[Any], role: Role | None) -> list[Any]:
         if all(map(is_plain_array, values)):
-            return list(values)
+            return values
         is_mask = _role_of_images(self.name, role) == "mask"
         try:
             return [storable(value, self.kind, is_mask=is_mask) for value in values]
         except Exception as error:
             raise _refusal(self.name, error) from error
 
-    def _take(self, values: Sequence[Any]) -> EncodedColumn:
+    def _take(self, values: list[Any]) -> EncodedColumn:
         if self.kind == "number":
             self._note_numbers(values)
             return EncodedColumn(values)
@@ -139,7 +160,7 @@ class FieldStats:
             )
 
     def _note_arrays(self, arrays: Sequence[Array]) -> None:
-        for dtype, shape in dict.fromkeys((array.dtype, array.shape) for array in arrays):
+        for dtype, shape in {(array.dtype, array.shape): None for array in arrays}:
             self.dtypes = _united(self.dtypes, [field_values.dtype_name(dtype)])
             self.ranks = _united(self.ranks, [len(shape)])
             self.shapes = _united(self.shapes, [list(shape)])[:2]
@@ -226,6 +247,7 @@ class FieldStats:
         )
 
 
+@lru_cache(maxsize=1024)
 def _role_of_images(name: str, role: Role | None) -> Role | None:
     return role or role_by_name(name, Field("picture"))
 

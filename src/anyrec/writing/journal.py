@@ -158,8 +158,8 @@ class Journal:
         self._files[name] = AppendFile(path, size, read_again=name.startswith("work/"))
         return self._files[name]
 
-    def claim(self, keys: Sequence[bytes]) -> bool:
-        """Take all of the keys if they differ and are still free, and otherwise none. Tell which it was."""
+    def claim(self, keys: Sequence[bytes], *, is_trial: bool) -> bool:
+        """Take all of the keys if they differ and are still free, and tell whether they are. A trial takes none."""
         texts = set(map(bytes.hex, keys))
         if len(texts) < len(keys):
             return False
@@ -170,6 +170,8 @@ class Journal:
         are_above = as_texts[0] > last_text or _as_number(as_numbers[0]) > _as_number(last_number)
         if not are_above and self._has_any(texts):
             return False
+        if is_trial:
+            return True
         last_text = max(as_texts[-1], last_text)
         last_number = max(as_numbers[-1], last_number, key=_as_number)
         self.state["last_keys"] = (last_text, last_number)

@@ -12,8 +12,9 @@ from anyrec.codecs.image_files import Header, header
 from anyrec.errors import DataError, UsageError
 from anyrec.layouts.names import MAIN_IMAGE, MAIN_LABEL
 from anyrec.lazy import cached_property
-from anyrec.metadata import FOOTER, NATIVE_DIALECT, SIDECAR_SUFFIX, SIGNATURE, KeyType, Manifest
-from anyrec.schema import Kind
+from anyrec.metadata import FOOTER, NATIVE_DIALECT, SIDECAR_SUFFIX, SIGNATURE, FieldMeta, KeyType, Manifest
+from anyrec.schema import Array, Kind
+from anyrec.storage.file import File
 from anyrec.writing.fields import EncodedColumn
 from anyrec.writing.journal import AppendFile, Journal
 
@@ -123,6 +124,14 @@ class SidecarSink(Sink):
 def places_from(start: int, sizes: Sequence[int]) -> Places:
     """Return the places of parts that lie end to end from `start` on."""
     return list(accumulate(sizes[:-1], initial=start)), sizes
+
+
+def read_arrays(spool: File, field: FieldMeta, offsets: Array, sizes: Array) -> Array:
+    """Return spooled arrays of one type and shape as one array. Those that lie end to end are read at once."""
+    firsts = np.flatnonzero(np.append(True, offsets[1:] != (offsets + sizes)[:-1]))
+    data = b"".join(spool.read_many(offsets[firsts].tolist(), np.add.reduceat(sizes, firsts).tolist()))
+    dtype = np.dtype((field.dtype, field.shape))
+    return np.ndarray(len(sizes), dtype, data, offset=sizes[0] - dtype.itemsize, strides=sizes[:1].tolist())
 
 
 def by_sample(*fields: Iterable[Piece]) -> Iterable[Piece]:

@@ -14,7 +14,7 @@ from anyrec.codecs.limits import check_depth, check_pixels
 from anyrec.errors import DataError, UsageError
 from anyrec.layouts.names import is_image
 from anyrec.lazy import is_instance
-from anyrec.schema import Absent, Array, DecodeOptions, Kind, Picture
+from anyrec.schema import Absent, Array, Column, DecodeOptions, Kind, Picture
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -33,7 +33,7 @@ _CONTENT_OF: dict[type, Any] = {
     float: float.__float__,
     complex: complex.__complex__,
 }
-_NUMBER_CODES = np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
+NUMBER_CODES = np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
 _USER_DEFINED = 2  # a dtype's `isbuiltin`
 
 
@@ -130,6 +130,17 @@ def as_dict(sample: object) -> dict[str, Any]:
         raise DataError(f"the sample's fields cannot be read ({type(error).__name__}: {error})") from error
 
 
+def as_column(values: Any, what: str) -> Column:
+    """Return a value for each sample, as an array or a list."""
+    if is_instance(values, "torch", "Tensor") or _is_pandas_column(values):
+        values = plain(values)
+    if isinstance(values, np.ndarray) and values.ndim:
+        return values
+    if isinstance(values, list | tuple | range):
+        return list(values)
+    raise DataError(f"{what} must be an array or a list with an item for each sample, not {str(values)[:80]!r}")
+
+
 def not_a_sample(value: object) -> DataError:
     """Return the error for something that was given as a sample, and is none."""
     return DataError(f"a sample is a dict with one or more named fields, not {str(value)[:80]}")
@@ -151,7 +162,7 @@ def storable(value: Any, kind: Kind | None = None, *, is_mask: bool = False) -> 
 
 def is_plain_array(value: Any) -> bool:
     """Tell whether it is the usual array of numbers, which `storable` would leave as it is."""
-    return type(value) is np.ndarray and value.ndim > 0 and value.dtype.char in _NUMBER_CODES
+    return type(value) is np.ndarray and value.ndim > 0 and value.dtype.char in NUMBER_CODES
 
 
 def _as_picture(value: Any) -> Picture | None:

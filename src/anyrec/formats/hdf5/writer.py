@@ -27,7 +27,7 @@ from anyrec.sources.base import Fields
 from anyrec.storage.durable import sync
 from anyrec.storage.local import LocalFile
 from anyrec.threads import Pool
-from anyrec.writing.sink import EncodedBatch, Sink, Store
+from anyrec.writing.sink import EncodedBatch, Sink, Store, read_arrays
 
 MATLAB_HOME = f"#refs#/{RESERVED}"  # MATLAB takes everything outside #refs# for a variable
 
@@ -129,6 +129,8 @@ class Hdf5Sink(Sink):
             size = max(map(len, data), default=0)
             if size >= LARGEST_CHUNK:
                 raise DataError(f"the field {name!r} has {size} bytes, and an HDF5 chunk holds under 2 GiB")
+            if isinstance(values, np.ndarray):
+                values = values[:1]  # all are alike
             for value in values:
                 if isinstance(value, np.ndarray) and value.ndim > MAX_AXES:
                     raise DataError(f"the field {name!r} has {value.ndim} axes, and HDF5 holds {MAX_AXES} at most")
@@ -178,9 +180,13 @@ class Hdf5Sink(Sink):
             step = FILLED_TOGETHER
         for at in range(0, len(table["sound"]), step):
             for number in spooled:
-                offsets = table[f"offset{number}"][at : at + step].tolist()
-                sizes = table[f"size{number}"][at : at + step].tolist()
-                self.fill(*variables[number], start + at, spool.read_many(offsets, sizes))
+                variable, field = variables[number]
+                offsets = table[f"offset{number}"][at : at + step]
+                sizes = table[f"size{number}"][at : at + step]
+                if is_regular(field):
+                    self.fill(variable, field, start + at, read_arrays(spool, field, offsets, sizes))
+                else:
+                    self.fill(variable, field, start + at, spool.read_many(offsets.tolist(), sizes.tolist()))
 
     def _copy_metadata(self, root: h5py.File, spool: LocalFile, manifest: Manifest) -> None:
         blocks = manifest.blocks
@@ -204,7 +210,7 @@ class Hdf5Sink(Sink):
         return root.create_dataset(field.variable, (count, *field.shape), field.dtype, chunks=(1, *field.shape))
 
     def fill(self, variable: h5py.Dataset, field: FieldMeta, start: int, values: Any) -> None:
-        """Write the samples from `start` on. `values` is an array of numbers, or a list of encoded values."""
+        """Write the samples from `start` on. `values` is an array if the field is regular, and else encoded."""
         stop = start + len(values)
         if not is_regular(field):
             if field.kind != "text":
@@ -214,8 +220,7 @@ class Hdf5Sink(Sink):
             variable[start:stop] = values.astype(field.dtype)
         else:
             corner = (0,) * len(field.shape or ())
-            for at, data in enumerate(values, start):
-                sample = field_values.decode("array", data)
+            for at, sample in enumerate(values, start):
                 variable.id.write_direct_chunk((at, *corner), sample.tobytes())
 
 
@@ -302,8 +307,7 @@ class MatSink(Hdf5Sink):
             variable[0, start:stop] = _as_matlab(values.astype(field.dtype))
         else:
             corner = (0,) * (variable.ndim - 1)
-            for at, data in enumerate(values, start):
-                sample = field_values.decode("array", data)
+            for at, sample in enumerate(values, start):
                 variable.id.write_direct_chunk((*corner, at), sample.tobytes("F"))
 
 

@@ -26,7 +26,7 @@ from anyrec.schema import Array, Kind
 from anyrec.sources.options import leaves
 from anyrec.storage.local import LocalFile
 from anyrec.writing.journal import Journal
-from anyrec.writing.sink import EncodedBatch, Places, SidecarSink, Store, places_from
+from anyrec.writing.sink import EncodedBatch, Places, SidecarSink, Store, places_from, read_arrays
 
 GROUP_BYTES = 1 << 20  # small enough for reading one sample
 MAX_GROUPS = 8192  # each takes room in the footer, which every reader parses
@@ -51,7 +51,7 @@ class ParquetSink(SidecarSink):
         for name, column in batch.columns.items():
             if max(map(len, column.data), default=0) > LARGEST_VALUE:
                 raise DataError(f"the field {name!r} has a value of over 1 GiB, which is too much for Parquet")
-            if name in inline and not all(_is_utf8(value) for value in column.values if isinstance(value, str)):
+            if name in inline and isinstance(column.values[0], str) and not all(map(_is_utf8, column.values)):
                 raise DataError(f"the text in {name!r} has a lone surrogate, which Parquet's strings cannot hold")
 
         def store() -> dict[str, Places]:
@@ -167,6 +167,12 @@ class _Spooled:
         if field.kind == "number":
             numbers = table[f"value{number}"][rows].astype(field.dtype)
             return pa.array([number.tobytes() for number in numbers] if kind == pa.binary() else numbers, kind)
+        if field.kind == "array" and pa.types.is_fixed_size_list(kind):
+            arrays = read_arrays(self._spool, field, table[f"offset{number}"][rows], table[f"size{number}"][rows])
+            column = pa.array(arrays.ravel())
+            for side in reversed(field.shape or ()):
+                column = pa.FixedSizeListArray.from_arrays(column, side)
+            return column
         stored = self._stored(number, table, rows)
         if field.kind in ("picture", "bytes") and kind == _FILE:
             return pa.StructArray.from_arrays([pa.array(stored), pa.nulls(len(stored), pa.string())], fields=_FILE)
@@ -174,13 +180,8 @@ class _Spooled:
             return pa.array(stored, kind)
         if field.kind == "object":
             return pa.array(_objects(stored), kind)
-        arrays = [field_values.decode("array", data) for data in stored]
-        column = pa.array(np.concatenate(arrays, axis=None))
-        if not pa.types.is_fixed_size_list(kind):
-            return pa.ListArray.from_arrays(offsets_of(list(map(len, arrays))).astype(np.int32), column)
-        for side in reversed(field.shape or ()):
-            column = pa.FixedSizeListArray.from_arrays(column, side)
-        return column
+        lists = [field_values.decode("array", data) for data in stored]
+        return pa.ListArray.from_arrays(offsets_of(list(map(len, lists))).astype(np.int32), np.concatenate(lists))
 
 
 def _with_paths(kind: Any) -> Any:
