@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from anyrec.lazy import cached_property
+from anyrec.system import at_fork
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -51,7 +52,7 @@ class _Jobs:
 
 
 jobs = _Jobs()
-os.register_at_fork(after_in_child=partial(_Jobs.__init__, jobs))
+at_fork(after_in_child=partial(_Jobs.__init__, jobs))
 
 
 def _run(job: Callable[[Item], Result], item: Item) -> Result:

@@ -35,6 +35,7 @@ from anyrec.errors import WorkerError
 from anyrec.lazy import is_instance
 from anyrec.schema import Array
 from anyrec.storage.workarounds import when_at_rest
+from anyrec.system import at_fork
 from anyrec.threads import POLL_SECONDS, Pool, check_wanted, resting
 
 MIN_SHARED_BYTES = 32 << 10  # smaller arrays travel in the pickle
@@ -59,7 +60,7 @@ def _count_fork() -> None:
     _forks += 1
 
 
-os.register_at_fork(before=_count_fork)
+at_fork(before=_count_fork)
 
 
 class Arena:

@@ -27,7 +27,6 @@ from anyrec.storage.cache_folder import (
     cache_folder,
     discard,
     entry_lock,
-    map_file,
     new_draft_path,
     read_about,
     remove_outdated,
@@ -37,6 +36,7 @@ from anyrec.storage.durable import sync
 from anyrec.storage.file import File
 from anyrec.storage.local import LocalFile
 from anyrec.storage.rows import npy_view
+from anyrec.system import map_file
 
 SECOND = 10**9
 DECODERS = ("anyrec", "h5py", "imagecodecs", "msgpack", "numpy", "pillow", "scipy", "simplejpeg")

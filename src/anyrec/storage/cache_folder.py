@@ -1,16 +1,13 @@
 """The cache folder: where it is, what it holds, and which entries are in use."""
 
-import ctypes
-import fcntl
 import json
-import mmap
 import os
 import secrets
 import shutil
+import socket
 import stat
 import tempfile
 import time
-import weakref
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,20 +15,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import platformdirs
 
 from anyrec.errors import wrap_os_errors
 from anyrec.redaction import url_name
-from anyrec.schema import Array
-from anyrec.storage.durable import locked
 from anyrec.storage.urls import local_path
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_MAP_FAILED = ctypes.c_void_p(-1).value
+from anyrec.system import is_mapped, locked
 
 ABOUT = "anyrec-cache.json"
 MANY_ENTRIES = 256
@@ -42,37 +31,6 @@ OTHER_CODE_KEPT = 2  # entries of the same data, for those who switch between en
 EntryInfo = dict[str, Any]
 
 _listings: dict[Path, tuple[float, list[str]]] = {}
-
-
-class _Map:
-    """The base of an array. It is unmapped when the last view is gone."""
-
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False
-
-
-def map_file(path: Path) -> Array:
-    """Map a file that is not empty, and return its bytes."""
-    with path.open("rb") as stream:
-        with suppress(OSError):  # not every file system has locks
-            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)  # Linux keeps it for as long as the map
-        size = os.fstat(stream.fileno()).st_size
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, stream.fileno(), 0)
-    if address == _MAP_FAILED:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number), str(path))
-    return np.asarray(_Map(address, size))
-
-
-def is_mapped(path: Path) -> bool:
-    """Tell whether any process has the file from `map_file`, also one on another node."""
-    try:
-        with path.open("r+b") as stream:  # NFS gives exclusive locks only to writers
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
@@ -209,9 +167,10 @@ def entry_lock(folder: Path, *, wait: bool) -> Iterator[None]:
         try:
             yield
         finally:
-            lock.unlink(missing_ok=True)
+            with suppress(OSError):
+                lock.unlink()
 
 
 def this_host() -> str:
     """Return this machine's name."""
-    return os.uname().nodename
+    return socket.gethostname()

@@ -1,6 +1,5 @@
 """Writes that survive a crash, and locks that a crash releases."""
 
-import fcntl
 import os
 import secrets
 import shutil
@@ -9,11 +8,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from anyrec.system import WINDOWS
+from anyrec.system import locked as locked
+
 
 def sync(*paths: Path) -> None:
     """Force files, or a folder's list of names, to disk."""
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
+        if WINDOWS and path.is_dir():
+            continue
+        descriptor = os.open(path, os.O_RDWR if WINDOWS else os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
@@ -34,33 +38,3 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def locked(path: Path, *, wait: bool) -> Iterator[None]:
-    """Hold the lock file `path`, which its holder may delete. Without `wait`, a taken lock is BlockingIOError."""
-    operation = fcntl.LOCK_EX
-    if not wait:
-        operation |= fcntl.LOCK_NB
-    while True:
-        with _open_lock(path) as stream:
-            fcntl.flock(stream, operation)
-            is_current = False
-            with suppress(FileNotFoundError):
-                is_current = os.path.samestat(os.fstat(stream.fileno()), path.stat())
-            if is_current:
-                try:
-                    yield
-                finally:
-                    fcntl.flock(stream, fcntl.LOCK_UN)  # a forked child would keep it otherwise
-                return
-
-
-def _open_lock(path: Path, tries: int = 5) -> BinaryIO:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open("ab")
-    except (FileExistsError, FileNotFoundError):  # as when the last holder removes the folder at this moment
-        if tries == 1:
-            raise
-    return _open_lock(path, tries - 1)

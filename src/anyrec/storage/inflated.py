@@ -1,6 +1,5 @@
 """Files that lie inside others: an archive's members, and the content of a compressed file."""
 
-import os
 import re
 import shutil
 import tempfile
@@ -14,6 +13,7 @@ from anyrec.errors import DataError, wrap_os_errors, wrap_parse_errors
 from anyrec.storage.cache import file_version
 from anyrec.storage.cache_folder import cache_folder
 from anyrec.storage.file import File
+from anyrec.system import at_offset
 
 MAX_RATIO = 200
 ALWAYS_ALLOWED = 256 << 20
@@ -82,7 +82,8 @@ class Inflated(File):
 
     def _read(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         with wrap_os_errors(self.name):
-            return [os.pread(self._copy.fileno(), size, offset) for offset, size in zip(offsets, sizes, strict=True)]
+            number = self._copy.fileno()
+            return [at_offset.pread(number, size, offset) for offset, size in zip(offsets, sizes, strict=True)]
 
 
 class Slice(File):

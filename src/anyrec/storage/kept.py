@@ -1,12 +1,12 @@
 """Keeps inflated chunks and decoded images in memory, for the neighbours that need them too."""
 
-import os
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from anyrec.system import at_fork
 from anyrec.threads import resting
 
 ENTRY_BYTES = 1 << 10  # what a value takes beyond its elements
@@ -96,4 +96,4 @@ def _clear_all() -> None:
         kept.clear()
 
 
-os.register_at_fork(after_in_child=_clear_all)
+at_fork(after_in_child=_clear_all)

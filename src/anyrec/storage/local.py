@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 import stat
 import time
 import weakref
@@ -18,6 +17,7 @@ import xxhash
 
 from anyrec.errors import FormatError, NotFoundError, StorageError, wrap_os_errors
 from anyrec.storage.file import File
+from anyrec.system import at_offset, descriptor_limit, open_to_read
 
 MAX_LINKS = 40  # as many as Linux follows
 
@@ -55,12 +55,12 @@ class _Descriptor:
 
     def __init__(self, path: str) -> None:
         try:
-            self.number = os.open(path, os.O_RDONLY)
+            self.number = open_to_read(path)
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
             _close_oldest(keep=0)
-            self.number = os.open(path, os.O_RDONLY)
+            self.number = open_to_read(path)
         weakref.finalize(self, os.close, self.number).atexit = False
 
 
@@ -138,7 +138,7 @@ class LocalFile(File):
         descriptor = self._descriptor
         if len(offsets) == 1 and descriptor and sizes[0] <= min(MAX_READ, self.size - offsets[0]):
             try:  # one sample's read, without the bookkeeping of many
-                part = os.pread(descriptor.number, sizes[0], offsets[0])
+                part = at_offset.pread(descriptor.number, sizes[0], offsets[0])
                 self._check_unchanged(descriptor.number, is_whole=len(part) == sizes[0])
                 return [part]
             except OSError:
@@ -168,7 +168,7 @@ class LocalFile(File):
             _readahead(descriptor.number, offsets, sizes)
             total = 0
             for at, offset in enumerate(offsets):
-                total += os.preadv(descriptor.number, [target[at * size : (at + 1) * size]], offset)
+                total += at_offset.preadv(descriptor.number, [target[at * size : (at + 1) * size]], offset)
             self._check_unchanged(descriptor.number, is_whole=total == len(offsets) * size)
 
     @contextmanager
@@ -197,7 +197,7 @@ class LocalFile(File):
             raise self._changed()
         if self._watched:
             offset, content = self._watched
-            if os.pread(number, len(content), offset) != content:
+            if at_offset.pread(number, len(content), offset) != content:
                 raise self._changed()
 
     def _changed(self) -> StorageError:
@@ -218,10 +218,7 @@ def _first_file(paths: Iterable[str]) -> LocalFile | None:
 
 def _max_open() -> int:
     """Return how many files may be open, which leaves most descriptors to the rest of the program."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    if limit == resource.RLIM_INFINITY:
-        return MAX_OPEN
-    return min(MAX_OPEN, limit // 4)
+    return min(MAX_OPEN, descriptor_limit() // 4)
 
 
 def _close_oldest(keep: int) -> None:
@@ -253,11 +250,11 @@ def _seem_cached(number: int, offsets: Sequence[int], sizes: Sequence[int]) -> b
 def _pread_for(sizes: Sequence[int]) -> Callable[[int, int, int], bytes]:
     if max(sizes, default=0) > MAX_READ:
         return _pread_in_parts
-    return os.pread
+    return at_offset.pread
 
 
 def _pread_in_parts(number: int, size: int, offset: int) -> bytes:
-    return b"".join(os.pread(number, min(MAX_READ, size - at), offset + at) for at in range(0, size, MAX_READ))
+    return b"".join(at_offset.pread(number, min(MAX_READ, size - at), offset + at) for at in range(0, size, MAX_READ))
 
 
 def visible_entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:

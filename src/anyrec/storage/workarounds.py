@@ -9,7 +9,6 @@ import gc
 import importlib
 import inspect
 import logging  # noqa: F401  Its hook has to run after ours, since imports need its lock.
-import os
 import selectors
 import sys
 import threading
@@ -18,6 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from anyrec.system import at_fork
 from anyrec.threads import exiting, jobs, resting, result_of, sleep
 
 MAX_WAIT = 20  # seconds
@@ -194,7 +194,7 @@ def _others_are_importing() -> bool:
     return False
 
 
-os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_after_in_child)
+at_fork(before=_before, after_in_parent=_after, after_in_child=_after_in_child)
 
 
 def read_unbuffered(system: Any, path: str, start: int, end: int) -> bytes:

@@ -37,6 +37,7 @@ from anyrec.schema import (
 )
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.facts import DialectHints, ReadCost, SourceInfo
+from anyrec.system import open_to_read
 from anyrec.threads import Pool
 
 _MARSHAL_VERSION = 2  # later ones spell equal rows in several ways, which would change the digest
@@ -312,7 +313,7 @@ def _reader(name: str, entry: extracted.Meaning | None, exif: bool | None) -> Ca
 def read_file(path: str) -> bytes:
     """Return a file's bytes, or raise a DataError if it is not there."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)  # a file object would cost more than reading a small image
+        descriptor = open_to_read(path)  # a file object would cost more than reading a small image
         try:
             return b"".join(iter(partial(os.read, descriptor, READ_BYTES), b""))
         finally:

@@ -1,0 +1,155 @@
+"""What differs between Linux, macOS and Windows. No other module asks which of them it runs on."""
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+WINDOWS = sys.platform == "win32"
+LINUX = sys.platform == "linux"
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """Do what `os.register_at_fork` does, where there is a fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+if sys.platform == "win32":
+    import msvcrt
+    from ctypes import wintypes
+
+    import filelock
+
+    _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+    _kernel.ReadFile.argtypes = [wintypes.HANDLE, wintypes.LPVOID, wintypes.DWORD, wintypes.LPVOID, wintypes.LPVOID]
+    _ERROR_HANDLE_EOF = 38
+
+    def open_to_read(path: str | Path) -> int:
+        return os.open(path, os.O_RDONLY | os.O_BINARY)
+
+    def _preadv(number: int, targets: Sequence[memoryview | bytearray], offset: int) -> int:
+        """Fill one target. The call itself names the offset, so threads share no position."""
+        target = (ctypes.c_char * memoryview(targets[0]).nbytes).from_buffer(targets[0])
+        overlapped = (ctypes.c_uint64 * 4)(0, 0, offset, 0)
+        count = wintypes.DWORD()
+        is_read = _kernel.ReadFile(msvcrt.get_osfhandle(number), target, len(target), ctypes.byref(count), overlapped)
+        if not is_read and ctypes.get_last_error() != _ERROR_HANDLE_EOF:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return count.value
+
+    def _pread(number: int, size: int, offset: int) -> bytes:
+        target = memoryview(bytearray(size))
+        return bytes(target[: _preadv(number, [target], offset)])
+
+    at_offset = SimpleNamespace(pread=_pread, preadv=_preadv)
+
+    def descriptor_limit() -> int:
+        return 8192  # the C runtime's
+
+    def map_file(path: Path) -> NDArray[np.uint8]:
+        with path.open("rb") as stream:
+            return np.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+    def is_mapped(path: Path) -> bool:
+        return False
+
+    @contextmanager
+    def locked(path: Path, *, wait: bool) -> Iterator[None]:
+        lock = filelock.FileLock(path)
+        try:
+            lock.acquire(blocking=wait)
+        except filelock.Timeout:
+            raise BlockingIOError(f"{path} is locked") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+else:
+    import fcntl
+    import resource
+
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_void_p
+    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    _MAP_FAILED = ctypes.c_void_p(-1).value
+
+    at_offset = os  # has `pread` and `preadv`
+
+    def open_to_read(path: str | Path) -> int:
+        """Return a descriptor that gives the file's bytes as they are."""
+        return os.open(path, os.O_RDONLY)
+
+    def descriptor_limit() -> int:
+        """Return how many files this process may hold open."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if limit == resource.RLIM_INFINITY:
+            return sys.maxsize
+        return limit
+
+    class _Map:
+        """The base of an array. It is unmapped when the last view is gone."""
+
+        def __init__(self, address: int, size: int) -> None:
+            self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
+            weakref.finalize(self, _libc.munmap, address, size).atexit = False
+
+    def map_file(path: Path) -> NDArray[np.uint8]:
+        """Map a file that is not empty, and return its bytes."""
+        with path.open("rb") as stream:
+            with suppress(OSError):  # not every file system has locks
+                fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)  # Linux keeps it for as long as the map
+            size = os.fstat(stream.fileno()).st_size
+            address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, stream.fileno(), 0)
+        if address == _MAP_FAILED:
+            number = ctypes.get_errno()
+            raise OSError(number, os.strerror(number), str(path))
+        return np.asarray(_Map(address, size))
+
+    def is_mapped(path: Path) -> bool:
+        """Tell whether any process has the file from `map_file`, also one on another node."""
+        try:
+            with path.open("r+b") as stream:  # NFS gives exclusive locks only to writers
+                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    @contextmanager
+    def locked(path: Path, *, wait: bool) -> Iterator[None]:
+        """Hold the lock file `path`, which its holder may delete. Without `wait`, a taken lock is BlockingIOError."""
+        operation = fcntl.LOCK_EX
+        if not wait:
+            operation |= fcntl.LOCK_NB
+        while True:
+            with _open_lock(path) as stream:
+                fcntl.flock(stream, operation)
+                is_current = False
+                with suppress(FileNotFoundError):
+                    is_current = os.path.samestat(os.fstat(stream.fileno()), path.stat())
+                if is_current:
+                    try:
+                        yield
+                    finally:
+                        fcntl.flock(stream, fcntl.LOCK_UN)  # a forked child would keep it otherwise
+                    return
+
+    def _open_lock(path: Path, tries: int = 5) -> BinaryIO:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return path.open("ab")
+        except (FileExistsError, FileNotFoundError):  # as when the last holder removes the folder at this moment
+            if tries == 1:
+                raise
+        return _open_lock(path, tries - 1)
