@@ -3,7 +3,7 @@
 import math
 import threading
 from functools import cache, lru_cache
-from importlib.util import find_spec
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,8 +52,12 @@ def _converted(floats: Array, dtype: np.dtype[Any]) -> Array:
 
 @cache
 def _has_cykooz() -> bool:
-    """It is three times as fast as Pillow, but has no wheel for some platforms."""
-    return find_spec("cykooz_resizer") is not None
+    """It is three times as fast as Pillow, but has no wheel for some platforms, and does not load on all others."""
+    try:
+        import_module("cykooz_resizer")
+    except ImportError:
+        return False
+    return True
 
 
 def _resize_with_cykooz(image: Array, height: int, width: int, interpolation: str, part: Part | None) -> Array:
