@@ -2,28 +2,53 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 LOWEST := .venv/lowest
+NEWEST := .venv/newest
+WINE := .venv/wine
+FRESH := $(CURDIR)/.venv/fresh
+CREATE := micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
+export UV := $(CURDIR)/.venv/uv/bin/uv
+
+TORCH = $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+
 QUICK := -n auto -m 'not slow'
-# The environment of the lowest releases has only the extra `test`.
-NEED_DEV = $(shell grep -rlE '^(import|from) (torch|matio|selenium)' tests --include 'test_*.py')
+# Under Wine only these files need to import.
+PORTABLE = -n auto -m portable $(shell grep -rl mark.portable tests --include 'test_*.py')
+# What depends most on Python's release: processes, threads, pickles and paths.
+NEWEST_FILES := tests/codecs tests/loading tests/storage tests/test_dataset.py tests/test_opening.py tests/writing
 
-.PHONY: demo test test-quick test-lowest test-install lint docs
+.PHONY: demo dev test test-quick test-lowest test-newest test-wine test-install lint docs
 
-demo: .venv/installed
-	$(BIN)/python examples/demo.py
+demo:
+	$(PYTHON) run.py demo
 
-test: .venv/installed-dev .venv/moto/installed
-	$(BIN)/pytest -n auto
+dev: .venv/installed-dev .venv/moto/installed
 
-test-quick: .venv/installed-dev .venv/moto/installed
+test: dev
+	$(PYTHON) run.py test
+
+test-quick: dev
 	$(BIN)/pytest $(QUICK)
 
 test-lowest: $(LOWEST)/installed
-	$(LOWEST)/bin/pytest $(QUICK) $(NEED_DEV:%=--ignore=%)
+	$(LOWEST)/bin/pytest $(QUICK)
 
-test-install:
-	$(PYTHON) -m venv --clear .venv/fresh
-	.venv/fresh/bin/pip install --quiet git+file://$(CURDIR)
-	cd / && $(CURDIR)/.venv/fresh/bin/python $(CURDIR)/examples/demo.py
+test-newest: $(NEWEST)/installed
+	$(NEWEST)/bin/pytest $(PORTABLE)
+	$(NEWEST)/bin/pytest -n auto -m 'not slow and not portable' $(NEWEST_FILES)
+
+test-wine: $(WINE)/installed
+	.ci/wine run $(WINE) -m pytest $(PORTABLE)
+
+# The wheel is built from the last commit too, so that no stray file gets into it.
+test-install: | $(BIN)/pip
+	rm -rf $(FRESH)
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir $(FRESH)/dist git+file://$(CURDIR)
+	$(PYTHON) -m venv $(FRESH)/venv
+	$(FRESH)/venv/bin/pip install --quiet $(FRESH)/dist/*.whl
+	cd / && $(FRESH)/venv/bin/python $(CURDIR)/examples/demo.py
+	$(FRESH)/venv/bin/pip uninstall --quiet --yes anyrec
+	$(FRESH)/venv/bin/pip install --quiet --no-compile 'anyrec[torch] @ git+file://$(CURDIR)' '$(TORCH)'
+	cd / && $(FRESH)/venv/bin/python $(CURDIR)/.ci/readme.py
 
 docs: .venv/installed-dev
 	$(BIN)/python docs/api.py
@@ -37,19 +62,28 @@ lint: .venv/installed-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
-	touch $@
-
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@ .venv/installed
+	touch $@
 
 $(LOWEST)/installed: pyproject.toml .ci/lowest.py | .venv/moto/installed
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(PYTHON) .ci/lowest.py > $(LOWEST)/constraints.txt
 	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt --editable '.[test]'
 	ln -s ../moto $(LOWEST)/moto
+	touch $@
+
+$(UV):
+	$(CREATE) $(CURDIR)/.venv/uv uv
+
+$(NEWEST)/installed: pyproject.toml | $(UV)
+	rm -rf $(NEWEST)
+	$(CREATE) $(CURDIR)/$(NEWEST) python=3.14
+	$(UV) pip install --quiet --python $(NEWEST)/bin/python --editable '.[test]'
+	touch $@
+
+$(WINE)/installed: pyproject.toml .ci/wine | $(UV)
+	.ci/wine install $(WINE)
 	touch $@
 
 # The tests' S3 server has an environment of its own, since it and s3fs want different releases of botocore.

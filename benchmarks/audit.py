@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from harness import anyrec_command, isolate, made
 from PIL import Image
-from run import probe
 
 import anyrec
+from run import probe
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 CLASSES = ["top", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot"]

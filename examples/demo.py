@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -87,8 +88,7 @@ def train():
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):  # Windows cannot remove the current folder
         os.environ["ANYREC_CACHE"] = f"{scratch}/cache"
         for job in (pack_an_lmdb, index_a_recordio_file, load_matlab_arrays, train):
             print(f"\n{job.__doc__}\n", flush=True)

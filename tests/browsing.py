@@ -3,8 +3,12 @@
 import os
 import shutil
 
+import pytest
+
+pytest.importorskip("selenium")
+
 from selenium import webdriver
-from selenium.webdriver import ActionChains
+from selenium.webdriver import ActionChains, Keys  # noqa: F401
 from selenium.webdriver.support.expected_conditions import staleness_of
 from selenium.webdriver.support.wait import WebDriverWait
 

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 import anyrec
 from anyrec.storage.filesystems import file_system
 from tests.helpers import picture_file, write_tree
-from tests.servers import s3_server
+from tests.servers import MOTO, s3_server
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
@@ -27,6 +27,8 @@ def cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def s3():
+    if not MOTO.exists():
+        pytest.skip("needs the S3 server that `make test` installs")
     with s3_server() as variables:
         os.environ.update(variables)
         system = file_system("s3://")[0]

@@ -24,6 +24,7 @@ CREDENTIALS = {
 }
 PAGE = (200, b"<!doctype html><p>Please sign in", {"Content-Type": "text/html; charset=utf-8"})
 DENIED = (403,)
+MOTO = Path(sys.prefix, "moto/bin/moto_server")
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def s3_server():
     """moto's, which `make test` installs. Gives the environment variables that lead to it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [Path(sys.prefix, "moto/bin/moto_server"), "-H", "127.0.0.1", "-p", str(port)]
+    command = [MOTO, "-H", "127.0.0.1", "-p", str(port)]
     with subprocess.Popen(command, env=os.environ | CREDENTIALS, stderr=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:

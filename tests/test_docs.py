@@ -23,6 +23,8 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monke
         linked = page.parent / (target or page.name)
         assert linked.exists()
         assert not anchor or re.search(f"(?mi)^#+ {anchor.replace('-', ' ')}$", linked.read_text())
+    if re.search(r"(?m)^(import|from) .*\btorch\b|anyrec\.torch|dropin\.dloc", text):
+        pytest.importorskip("torch")
     if "s3://" in text:
         request.getfixturevalue("s3").makedirs("my-bucket", exist_ok=True)
     monkeypatch.chdir(tmp_path)
@@ -40,6 +42,7 @@ def example(name, *arguments):
     return subprocess.check_output([sys.executable, ROOT / "examples" / name, *map(str, arguments)], text=True)
 
 
+@pytest.mark.portable
 def test_the_demo_loads_three_formats_and_trains():
     output = example("demo.py")
     assert re.findall(r"demo\.(\w+): (\d+) samples", output) == [("lmdb", "2000"), ("rec", "2000"), ("mat", "500")]

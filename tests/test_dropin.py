@@ -2,11 +2,9 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 
 import anyrec
 from anyrec.dropin import recordio
-from anyrec.dropin.dloc import LazyMultiHDF5Dataset, load_data
 from anyrec.dropin.segm import fetch_lmdb_reader, package_lmdb, read_lmdb_image
 from tests.helpers import (
     DEEP,
@@ -117,6 +115,9 @@ def test_package_lmdb_replaces_no_other_dataset(tmp_path, tree):
 
 @pytest.mark.parametrize("case", cases("mat"))
 def test_dloc(case):
+    torch = pytest.importorskip("torch")
+    from anyrec.dropin.dloc import LazyMultiHDF5Dataset, load_data
+
     facts = expected(case)
     paths = [case / name for name in facts["files"]]
     ds = LazyMultiHDF5Dataset(paths)

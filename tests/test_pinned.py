@@ -15,6 +15,8 @@ import anyrec
 from anyrec import ops, samplers
 from tests.helpers import FIXTURES, FORMATS, cli, encoded, pixels, sha
 
+pytestmark = pytest.mark.portable
+
 PINNED = FIXTURES / "pinned.json"
 WRITTEN = FIXTURES / "written" / "version_1"
 STORED = FIXTURES / "stored"
@@ -84,6 +86,8 @@ COUNTS = [100, 4096, 4097, 10_000]
 @pytest.mark.parametrize("count", COUNTS)
 @pytest.mark.parametrize("name", ORDERS)
 def test_orders(tmp_path, name, count):
+    if name == "torch":
+        pytest.importorskip("torch")
     assert ORDERS[name](counted(tmp_path, count)) == pinned("orders", f"{name}, {count}")
 
 

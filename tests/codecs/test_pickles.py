@@ -8,7 +8,6 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -16,6 +15,8 @@ from hypothesis.extra import numpy as hnp
 import anyrec
 from anyrec.codecs import quick_unpickle, unpickle
 from tests.helpers import assert_same, write_lmdb
+
+torch = pytest.importorskip("torch")
 
 Point = collections.namedtuple("Point", "x y")
 

@@ -12,11 +12,12 @@ import zlib
 import msgpack
 import numpy as np
 import pytest
-import torch
 
 import anyrec
 from anyrec.dropin.pyarrow import deserialize
 from tests.helpers import FIXTURES, assert_same, encoded, pixels, python, write_lmdb, write_rec
+
+torch = pytest.importorskip("torch")
 
 ARRAYS = {
     "fortran": np.asfortranarray(np.arange(6.0).reshape(2, 3)),

@@ -1,5 +1,6 @@
 """What every dataset promises, whatever its format and dialect."""
 
+import os
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from tests.servers import http_server
 
 
 @pytest.fixture(
-    params=[*PATHS, *FORMATS, "folder", "list", ".zip"], ids=lambda path: str(path).removeprefix(f"{FIXTURES}/")
+    params=[*PATHS, *FORMATS, "folder", "list", ".zip"], ids=lambda path: str(path).removeprefix(f"{FIXTURES}{os.sep}")
 )
 def path(request, tmp_path):
     """A copy in a folder of its own."""
@@ -83,6 +84,7 @@ def assert_conforms(ds, samples):
     assert_same(list(pickle.loads(pickle.dumps(ds))), samples)
 
 
+@pytest.mark.portable
 def test_every_way_of_reading_gives_the_same_samples(path):
     before = files_in(path.parent)
     ds = anyrec.open(path)

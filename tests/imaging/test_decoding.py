@@ -142,6 +142,7 @@ def test_damage_below_the_crop_is_found_unless_a_checksum_rules_it_out(tmp_path,
 
 @pytest.mark.slow
 def test_the_wheel_is_pure(tmp_path):
+    pytest.importorskip("setuptools", "77")
     shutil.copytree(ROOT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("*.so", "*.egg-info"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path)

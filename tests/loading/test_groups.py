@@ -3,12 +3,13 @@
 import h5py
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 import anyrec
 from anyrec.ops import CenterCrop, RandomFlip, RandomResizedCrop, Resize
 from tests.helpers import assert_same, encoded, pixels, write
+
+torch = pytest.importorskip("torch")
 
 IMAGE = encoded(pixels(0, (32, 32)))
 IDS = np.kron(np.uint8([[0, 100], [200, 0]]), np.ones((16, 16), np.uint8))

@@ -1,12 +1,12 @@
 """The loader and the sampler inside Lightning's real Trainer."""
 
 import pytest
-import torch
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import anyrec
 from anyrec.storage import workarounds
 
+torch = pytest.importorskip("torch")
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 lightning = pytest.importorskip("lightning")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]  # Lightning has advice on every small run
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-import torch
 
 import anyrec
-import anyrec.torch
 from tests.helpers import FIXTURES, FORMATS, assert_same
+
+torch = pytest.importorskip("torch")
 
 pytestmark = pytest.mark.slow
 

@@ -10,11 +10,9 @@ from urllib.parse import urlsplit
 import numpy as np
 import psutil
 import pytest
-from selenium.webdriver import Keys
-from selenium.webdriver.support.wait import WebDriverWait
 
 import anyrec
-from tests.browsing import press, texts
+from tests.browsing import Keys, WebDriverWait, press, texts
 from tests.helpers import FIXTURES, cli, data_file, encoded, picture_file, pixels
 from tests.recording_files import sound_file, tree, video_file
 

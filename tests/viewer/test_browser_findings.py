@@ -17,12 +17,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from selenium.webdriver import Keys
 
 import anyrec
 from anyrec.roles import Boxes, Points
 from anyrec.viewer.app import start
-from tests.browsing import click, follow, press, submit, texts
+from tests.browsing import Keys, click, follow, press, submit, texts
 from tests.helpers import data_file, encoded, flip_bit, picture_file, pixels, write, write_lmdb
 from tests.servers import http_server
 

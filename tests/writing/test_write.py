@@ -8,7 +8,6 @@ import shutil
 import subprocess
 
 import h5py
-import matio
 import numpy as np
 import pytest
 from PIL import Image
@@ -65,6 +64,7 @@ def test_any_field_survives_writing_and_converting(tmp_path, suffix):
             assert (ds.keys, ds.classes) == (keys, ["x", "y"])
 
 
+@pytest.mark.portable
 @every_format
 def test_files_of_format_version_1_open_whole(suffix):
     ds = anyrec.open(FIXTURES / "written" / "version_1" / f"data{suffix}")
@@ -124,7 +124,7 @@ def test_other_libraries_read_what_we_write(tmp_path):
     with h5py.File(tmp_path / "a.h5") as file:
         assert_same(file["grid"][1], samples[1]["grid"])
         assert (file["image"][2].tobytes(), file["text"].asstr()[0]) == (samples[2]["image"], "naïve 猫")
-    found = matio.load_from_mat(tmp_path / "a.mat")
+    found = pytest.importorskip("matio").load_from_mat(tmp_path / "a.mat")
     assert {name for name in found if name[0] != "_"} == set(samples[0])
     assert_same(np.array(found["grid"]), np.stack([sample["grid"] for sample in samples]))
     assert found["wave"].tolist() == [sample["wave"].tolist() for sample in samples]
