@@ -10,6 +10,7 @@ from anyrec.errors import Error
 from anyrec.layouts.decide import Choice, ChoiceError, Mixing, listed
 from anyrec.redaction import url_name
 from anyrec.sources.base import Source
+from anyrec.storage.urls import restored_url
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -116,7 +117,7 @@ def python_call(function: str, arguments: Choice) -> str:
 
 def _code(value: object) -> str:
     if isinstance(value, os.PathLike):
-        value = os.fspath(value)
+        value = restored_url(value)
     if isinstance(value, str):
         return repr(url_name(value))
     if isinstance(value, Sequence):

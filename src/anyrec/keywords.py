@@ -13,6 +13,7 @@ from anyrec.roles import Role, checked
 from anyrec.schema import MODES, Options, SampleAxis
 from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.paths import Location
+from anyrec.storage.urls import restored_url
 
 Tables = Location | Sequence[Location] | None
 
@@ -88,7 +89,7 @@ def locations_of(source: Location | Sequence[Location]) -> list[str]:
     """Return one location or several as a list of texts."""
     if isinstance(source, str | os.PathLike):
         source = [source]
-    return [os.fspath(location) for location in source]
+    return list(map(restored_url, source))
 
 
 def names(keyword: str, value: Any) -> tuple[str, ...]:

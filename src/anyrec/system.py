@@ -3,6 +3,8 @@
 import ctypes
 import mmap
 import os
+import re
+import shlex
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +18,51 @@ from numpy.typing import NDArray
 
 WINDOWS = sys.platform == "win32"
 LINUX = sys.platform == "linux"
+
+
+# What Windows forbids in a name, what it drops from the end, and the place before the name of a device.
+_UNFIT_ON_WINDOWS = re.compile(
+    r'[\0-\x1f<>:"\\|?*\ud800-\udfff]|[. ]\Z|^(?=(CON|CONIN\$|CONOUT\$|PRN|AUX|NUL|(COM|LPT)[0-9¹²³]) *(\.|\Z))',
+    re.IGNORECASE,
+)
+
+
+def slashed(path: str | os.PathLike[str]) -> str:
+    """Return a local path with `/` between its steps, and without the prefix that Windows gives a link's target."""
+    if not WINDOWS:
+        return os.fspath(path)
+    text = os.fspath(path).replace("\\", "/")
+    return re.sub(r"^//\?/(?=[A-Za-z]:)|(?<=^//)\?/UNC/", "", text)
+
+
+def path_in_url(url: str) -> str:
+    """Return the path that a file:// URL names."""
+    path = slashed(url.removeprefix("file://"))
+    if WINDOWS:
+        return re.sub("^/(?=[A-Za-z]:)", "", path)
+    return path
+
+
+def fit_name(name: str) -> str:
+    """Return one step of a path, with `_` for whatever this system would refuse, or take for something else."""
+    if WINDOWS:
+        return _UNFIT_ON_WINDOWS.sub("_", name)
+    if not LINUX:  # macOS takes only UTF-8
+        name = re.sub(r"[\ud800-\udfff]", "_", name)
+    return name.replace("\0", "_")
+
+
+def shell_line(words: Sequence[str]) -> str:
+    """Return a command for this system's shell. On Windows, only double quotes suit both cmd and PowerShell."""
+    if not WINDOWS:
+        return shlex.join(words)
+    return " ".join(map(_quoted_for_windows, words))
+
+
+def _quoted_for_windows(word: str) -> str:
+    if re.fullmatch(r"[\w./\\:=+-]+", word):
+        return word
+    return '"' + re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", word) + '"'
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from anyrec.errors import Error, UsageError, wrap_os_errors
 from anyrec.jobs.arguments import absolute
 from anyrec.layouts.decide import Choice, ChoiceError
 from anyrec.redaction import secrets_in, url_name, without
+from anyrec.system import shell_line
 
 
 def without_secrets(message: str) -> str:
@@ -85,7 +85,7 @@ def _command(choice: Choice, sources: list[str]) -> str:
         elif word.partition("=")[0] not in flags:
             words.append(url_name(word))
     words += [word for flag, value in flags.items() for one in _values(value) for word in (flag, one)]
-    return shlex.join(["anyrec", *words])
+    return shell_line(["anyrec", *words])
 
 
 def _values(value: object) -> Iterator[str]:
@@ -142,7 +142,7 @@ def main() -> None:
     logging.basicConfig(format="anyrec: %(message)s")
     try:
         with wrap_os_errors("the output"):
-            app(prog_name="anyrec")
+            app(prog_name="anyrec", windows_expand_args=False)  # which would also expand quoted globs and patterns
     except Error as error:
         for line in f"anyrec: {without_secrets(message_of(error))}".split("\n"):
             output.note(line)

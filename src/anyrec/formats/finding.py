@@ -297,7 +297,7 @@ def _folders_in(folder: str, options: StorageOptions) -> Iterator[str]:
             found = with_retries(folder, lambda: system.ls(path, detail=True), options)
             names = [info["name"].rstrip("/").rpartition("/")[2] for info in found if info["type"] == "directory"]
         else:
-            names = [entry.name for entry in visible_entries(folder or "/") if entry.is_dir()]
+            names = [entry.name for entry in visible_entries(f"{folder}/") if entry.is_dir()]
         yield from (name for name in names if not is_litter(name))
 
 

@@ -1,8 +1,8 @@
 """The known formats, and which of them a file is in."""
 
-import shlex
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from anyrec.errors import DataError, FormatError, NotFoundError, UsageError, wrap_os_errors
@@ -18,6 +18,7 @@ from anyrec.storage.filesystems import StorageOptions
 from anyrec.storage.inflated import compression_of, inflated
 from anyrec.storage.naming import Naming
 from anyrec.storage.paths import Location
+from anyrec.system import shell_line
 from anyrec.writing.sink import Sink
 
 ENTRY_POINTS = "anyrec.formats"
@@ -99,7 +100,7 @@ def one_file(location: Location, storage_options: StorageOptions = None) -> File
 def table_file(name: str, data: File, options: Options) -> File:
     """Return the table of this name beside the data, or else at this path or URL."""
     folder = naming().dataset_path(data.location).rstrip("/").rpartition("/")[0]
-    is_relative = "://" not in name and not name.startswith("/")
+    is_relative = "://" not in name and not Path(name).anchor
     for location in [f"{folder}/{name}"] * is_relative + [name]:
         with suppress(NotFoundError):
             return one_file(location, options.storage_options)
@@ -141,7 +142,7 @@ def format_of(file: File) -> Format[Any]:
     if compression_of(start):
         raise CompressedError(
             f"{file.name} is compressed as a whole, so its samples cannot be read in place. "
-            f"anyrec.convert({file.name!r}, 'data.tar'), or `anyrec convert {shlex.quote(file.name)} data.tar`, "
+            f"anyrec.convert({file.name!r}, 'data.tar'), or `anyrec convert {shell_line([file.name])} data.tar`, "
             "reads it once, and writes what can"
         )
     if not start:

@@ -49,7 +49,7 @@ from anyrec.sources.facts import Origin
 from anyrec.sources.options import WithOptions
 from anyrec.sources.views import Selected
 from anyrec.storage.local import visible_entries
-from anyrec.storage.paths import ImageFolder
+from anyrec.storage.paths import ImageFolder, is_same_entry
 from anyrec.threads import SERIAL, Pool
 from anyrec.writing.samples import Samples
 
@@ -115,7 +115,7 @@ def _members(spec: PackSpec) -> Members:
                 f"the folders of {spec.source} are fields that `anyrec extract` wrote, not classes. "
                 f"Pack {spec.source / extracted.TABLE}, or one of the folders"
             )
-        container = container_of(ImageFolder(str(spec.source), choose=partial(_chosen, spec)))
+        container = container_of(ImageFolder(spec.source.as_posix(), choose=partial(_chosen, spec)))
     else:
         container = container_of(uncompressed(one_file(spec.source)))
     if not isinstance(container, Members) or read_metadata(container):
@@ -180,13 +180,15 @@ def _chosen(spec: PackSpec, paths: list[str], empty: list[str]) -> tuple[list[st
 
 def _is_written(spec: PackSpec, path: Path) -> bool:
     """Look only beside the destination, as opening each file of a whole tree of MATLAB files would take long."""
-    if str(path.parent) not in map(os.path.dirname, spec.outputs) or not is_named_as_written(path.name):
+    outputs = [own for own in map(Path, spec.outputs) if is_same_entry(path.parent, own.parent)]
+    if not outputs or not is_named_as_written(path.name):
         return False
     if manifest_at(str(path)):
         return True
-    if str(path) in spec.outputs and spec.field == "data":
+    is_output = any(is_same_entry(path, output) for output in outputs)
+    if is_output and spec.field == "data":
         raise UsageError(f"{path} is one of the files to pack; name another destination")
-    return str(path) in spec.outputs
+    return is_output
 
 
 class FileInput(Input):
@@ -296,7 +298,7 @@ class _Files(View):
         if self.listed:
             path = os.path.join(self.listed.root, self.listed_row(position).path)
             return self._namesakes(name, os.path.relpath(path, self.listed.root))
-        path = self.location(position).removeprefix(f"{self._spec.source}/")
+        path = self.location(position).removeprefix(f"{self._spec.source.as_posix()}/")
         key = str(self.key(position))
         if not (path.endswith(key) or is_image(key)):
             key += ".suffix"  # it is a stem already, which may have dots

@@ -15,6 +15,7 @@ from anyrec.redaction import url_name
 from anyrec.sources.facts import Origin
 from anyrec.storage.file import File
 from anyrec.storage.local import absolute
+from anyrec.storage.paths import is_same_entry
 from anyrec.storage.urls import is_url
 
 
@@ -28,9 +29,8 @@ def is_within(location: str | Path, place: str | Path) -> bool:
     real = Path(os.path.realpath(path))
     # Only a link at `place` is replaced, so it is not followed.
     entry = _entry(Path(absolute(place)))
-    if real.is_relative_to(entry):
-        return True
-    return any(step.name == entry.name and _entry(step) == entry for step in (path, *path.parents))
+    links = [_entry(step) for step in (path, *path.parents) if step.name.casefold() == entry.name.casefold()]
+    return any(is_same_entry(step, entry) for step in (real, *real.parents, *links))
 
 
 def _entry(path: Path) -> Path:

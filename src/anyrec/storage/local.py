@@ -15,6 +15,7 @@ from typing import Any
 
 import xxhash
 
+from anyrec import system
 from anyrec.errors import FormatError, NotFoundError, StorageError, wrap_os_errors
 from anyrec.storage.file import File
 from anyrec.system import at_offset, descriptor_limit, open_to_read
@@ -30,10 +31,10 @@ _open_files: deque[weakref.ref["LocalFile"]] = deque()
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """Return an absolute path. `os.path.abspath` is wrong for a `..` that follows a link."""
-    before, up, after = f"{os.fspath(path)}/".rpartition("/../")
+    before, up, after = f"{system.slashed(path)}/".rpartition("/../")
     if up:
-        return os.path.abspath(os.path.realpath(before + up) + "/" + after)
-    return os.path.abspath(path)
+        path = os.path.realpath(before + up) + "/" + after
+    return system.slashed(os.path.abspath(path))
 
 
 def is_broken_link(path: str) -> bool:
@@ -71,7 +72,7 @@ class LocalFile(File):
         self.location = self.name = absolute(path)
         with wrap_os_errors(self.name):
             self._chain = link_chain(self.location)
-            self.real_path = os.path.realpath(self._chain[-1])
+            self.real_path = system.slashed(os.path.realpath(self._chain[-1]))
             if not os.path.exists(self.real_path):  # as for /dev/fd/3, whose file may have no name
                 self.real_path = self.location
             status = os.stat(self.real_path)

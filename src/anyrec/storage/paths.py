@@ -2,11 +2,13 @@
 
 import glob
 import os
+import posixpath
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
+from fnmatch import fnmatch, fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ from anyrec.storage.filesystems import COMMITS, StorageOptions, file_system, is_
 from anyrec.storage.local import LocalFile, Walk, absolute, is_broken_link, walk
 from anyrec.storage.remote import RemoteFile, info_of, joined_url
 from anyrec.storage.urls import is_url, local_path, restored_url, with_root_replaced
+from anyrec.system import slashed
 
 SETTLED_NS = 2 * 10**9
 
@@ -125,11 +128,21 @@ def lister_for(
 ) -> tuple["_Disk | _Server", str]:
     """Return what lists a location, and the location as that takes it."""
     if not is_url(location):
-        return _Disk(is_litter, may_be_data), os.path.expanduser(location)
+        return _Disk(is_litter, may_be_data), slashed(os.path.expanduser(location))
     url = restored_url(location)
     if url.startswith("file://"):  # fsspec would not follow links
-        return _Disk(is_litter, may_be_data), os.fspath(local_path(url))
+        return _Disk(is_litter, may_be_data), slashed(local_path(url))
     return _Server(pinned([url], storage_options)), url
+
+
+def is_same_entry(one: Path, other: Path) -> bool:
+    """Tell whether two real paths name one entry of a folder, as other spellings do on macOS and Windows."""
+    if len({unicodedata.normalize("NFD", str(path)).casefold() for path in (one, other)}) > 1:
+        return False
+    try:
+        return one == other or os.path.samestat(one.lstat(), other.lstat())
+    except OSError:
+        return False
 
 
 def natural_order(names: Sequence[str]) -> list[str]:
@@ -160,7 +173,10 @@ class _Disk:
                 self._refuse_broken_link(path)
                 if os.path.isdir(path) and not self._is_litter(os.path.basename(path)):
                     os.stat(os.path.join(path, os.curdir))
-        return glob.glob(pattern, recursive=True)
+        matches = map(slashed, glob.glob(pattern, recursive=True))
+        flat = pattern.replace("**/", "*")
+        # On Windows, glob also gives names in another letter case.
+        return [match for match in matches if fnmatchcase(match, flat) or not fnmatch(match, flat)]
 
     def file_at(self, location: str, databases: Sequence[str]) -> File | None:
         """Return the file at a location, or the one of these names in it. For any other folder, return None."""
@@ -190,7 +206,7 @@ class _Disk:
 
     def location(self, folder: str, name: str) -> str:
         """Return the location of a file by its path relative to a folder."""
-        return os.path.join(folder, name)
+        return posixpath.join(folder, name)
 
     def distinct(self, files: Iterable[File]) -> list[File]:
         """Return each file once, in the same order, by its name with the fewest symbolic links. Hard links differ."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from anyrec.errors import UsageError
 from anyrec.redaction import links_of, url_name
+from anyrec.system import path_in_url, slashed
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+_-]+(://|::)")
 _COLLAPSED_URL = re.compile(r"([A-Za-z][A-Za-z0-9+_:-]+:)/(?!/)")  # what `Path` makes of one
@@ -21,8 +22,10 @@ def is_url(location: str | os.PathLike[str]) -> bool:
 
 
 def restored_url(location: str | os.PathLike[str]) -> str:
-    """Return the location as text. `Path("s3://a/b")` drops a slash, which is put back."""
+    """Return the location as text. `Path("s3://a/b")` drops a slash, which is put back. A path gets `/`."""
     text = os.fspath(location)
+    if not _URL.match(text):
+        text = slashed(text)
     found = _COLLAPSED_URL.match(text)
     if not found or os.path.isdir(found[1]):
         return text
@@ -46,7 +49,7 @@ def local_path(location: str | os.PathLike[str]) -> Path:
     """Return the path, for an argument that has to be on this machine. Of URLs, only file:// is."""
     text = restored_url(location)
     if text.startswith("file://"):
-        return Path(text.removeprefix("file://"))
+        return Path(path_in_url(text))
     if is_url(text):
         raise UsageError(f"{url_name(text)} is a URL, but this takes a local path; use one, and copy the files")
     return Path(os.path.expanduser(text))

@@ -3,8 +3,10 @@
 import csv
 import os
 import posixpath
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -38,7 +40,8 @@ from anyrec.roles import spelled
 from anyrec.schema import IMAGE_SUFFIXES, Absent, Field, Key, Kind, Picture, kind_of
 from anyrec.sources.base import Source, each_or_error, windows
 from anyrec.sources.options import declared_recordings
-from anyrec.storage.paths import Location
+from anyrec.storage.paths import Location, is_same_entry
+from anyrec.system import fit_name
 from anyrec.threads import Pool
 from anyrec.writing.copying import stored_window, with_gaps_as_objects
 from anyrec.writing.fields import is_turned, stored_kind
@@ -74,6 +77,7 @@ class Extraction:
         with_role = [name for name in self._files if source.schema[name].role in DECODERS]
         self.needs_table |= bool(with_role)
         self._recordings = {*with_role, *declared_recordings(source)}
+        self._folders: set[str] = set()  # those that were made, as the keys spell them
         self.skipped: list[str] = []
 
     def run(self) -> None:
@@ -117,7 +121,7 @@ class Extraction:
             )
         key = self._source.key(position)
         self._note(key, sample)
-        name = os.fsdecode(as_bytes(key))
+        name = as_bytes(key).decode(sys.getfilesystemencoding(), "surrogateescape")
         paths = [self._save_field(field, name, position, sample.get(field, Absent.FIELD)) for field in self._files]
         if MAIN_LABEL in self._columns and not self._is_in_class_folder(name, sample.get(MAIN_LABEL)):
             self.needs_table = True
@@ -148,7 +152,7 @@ class Extraction:
         if len(self._files) > 1:
             wanted = f"{field}/{wanted}"
         path = "/".join(_safe(part) for part in wanted.split("/") if part not in ("", ".")) or "_"
-        while not _create(self._root / path, data):
+        while not self._create(path, data):
             path = _safe(f"{position}~{path.replace('/', '_')}")
         if path != wanted:
             self.needs_table = True
@@ -170,28 +174,32 @@ class Extraction:
             return name
         return f"{stem}.{file_type(data) or 'bin'}"
 
-
-def _create(path: Path, data: bytes) -> bool:
-    """Write a new file, unless another key has led to the same place."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("xb") as stream:
-            stream.write(data)
-    except (FileExistsError, NotADirectoryError):
-        return False
-    return True
+    def _create(self, path: str, data: bytes) -> bool:
+        """Write a new file, unless another key has led to the same place. The disk says whether `Cat` is `cat`."""
+        try:
+            for folder in accumulate(path.split("/")[:-1], posixpath.join):
+                if folder not in self._folders:
+                    (self._root / folder).mkdir()
+                    self._folders.add(folder)
+            if (self._root / path).is_dir():  # which Windows reports as a lack of rights
+                return False
+            with (self._root / path).open("xb") as stream:
+                stream.write(data)
+        except FileExistsError:
+            return False
+        return True
 
 
 def _safe(part: str) -> str:
     """Return one step of a path, changed so that it stays inside the folder."""
     if part == "..":
         return "__"
-    part = part.replace("\0", "_")
+    part = fit_name(part)
     stored = os.fsencode(part)
     if len(stored) <= LONGEST_NAME:
         return part
     suffix = posixpath.splitext(part)[1]
-    return part[:KEPT_OF_STEM] + xxhash.xxh3_64_hexdigest(stored) + suffix[:KEPT_OF_SUFFIX]
+    return fit_name(part[:KEPT_OF_STEM] + xxhash.xxh3_64_hexdigest(stored) + suffix[:KEPT_OF_SUFFIX])
 
 
 def _schema_of(source: Source, files: list[str], others: list[str]) -> Schema:
@@ -313,7 +321,7 @@ def _extract(source: Source, folder: Path, staged_beside: Path, skip_errors: boo
         _merge(staging.out, folder)
     finally:
         staging.release()
-    return ExtractReport(str(folder), len(source) - len(extraction.skipped), table, extraction.skipped)
+    return ExtractReport(folder.as_posix(), len(source) - len(extraction.skipped), table, extraction.skipped)
 
 
 def _check_spares_source(source: Source, new: Path, folder: Path) -> None:
@@ -323,12 +331,13 @@ def _check_spares_source(source: Source, new: Path, folder: Path) -> None:
             continue
         path = Path(file.location)
         for place in (path.parent.resolve() / path.name, path.resolve()):
-            if place.is_relative_to(folder) and (new / place.relative_to(folder)).exists():
+            tops = [parent for parent in place.parents if is_same_entry(parent, folder)]
+            if any((new / place.relative_to(top)).exists() for top in tops):
                 raise UsageError(f"{place} belongs to the source, and would be replaced; extract into another folder")
 
 
 def _merge(new: Path, old: Path) -> None:
-    if old.is_symlink():  # which could lead out of the folder
+    if old.is_symlink() or (old.is_dir() and old.resolve() != old):  # a link or junction could lead out of the folder
         old.unlink()
     if new.is_dir() and old.is_dir():
         for path in list(new.iterdir()):

@@ -22,7 +22,7 @@ from anyrec.jobs.plan import OutputPlan, output_plan
 from anyrec.keywords import given_roles, reading_options
 from anyrec.metadata import Manifest
 from anyrec.redaction import url_name
-from anyrec.storage.paths import Location
+from anyrec.storage.paths import Location, is_same_entry
 from anyrec.storage.urls import is_url
 from anyrec.writing.staging import Staging
 
@@ -111,7 +111,7 @@ def pack(
         number_labels=bool(known_classes or own_classes),
         outputs=_outputs(plan),
     )
-    if os.path.realpath(files.source) in files.outputs and files.source.is_file():
+    if files.source.is_file() and any(is_same_entry(files.source.resolve(), Path(own)) for own in files.outputs):
         raise UsageError(f"{files.source} is the source; name another destination")
     builder = ShardBuilder(files, plan)
     if not own_classes and classes_from is None and builder.input.classes:

@@ -4,12 +4,14 @@ import atexit
 import io
 import os
 import posixpath
+import re
 import struct
 import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
@@ -147,8 +149,8 @@ class Handle:
         """Return the file that a link or a virtual dataset names, which must lie in this file's folder or below."""
         if name == ".":
             return self
-        relative = self._relative(name)
-        if relative.partition("/")[0] == "..":
+        relative = self._relative(name.replace("\\", "/"))
+        if relative.partition("/")[0] == ".." or Path(relative).anchor:
             raise FormatError(
                 f"{self.file.name} refers to {name}, but only files in its own folder or below are read; open that one"
             )
@@ -158,11 +160,16 @@ class Handle:
         return self.linked.setdefault(file.name, Handle(file, self.linked))
 
     def _relative(self, name: str) -> str:
-        if not posixpath.isabs(name):
+        """Return a path from this file's folder, or else the name as it is. Any system may have written it."""
+        if not re.match("([A-Za-z]:)?/", name):
             return posixpath.normpath(name)
+        if name.startswith("//") and Path(name).drive not in ("", Path(self.file.name).drive):
+            return name  # merely to look for it, Windows would log in to that host
         if self.file.remote or not os.path.exists(name):  # the files were moved, and HDF5 looks beside this one too
             return posixpath.basename(name)
-        return os.path.relpath(os.path.realpath(name), os.path.realpath(os.path.dirname(self.file.name)))
+        with suppress(ValueError):  # it lies elsewhere
+            return Path(name).resolve().relative_to(Path(self.file.name).parent.resolve()).as_posix()
+        return name
 
 
 def _first_link(root: h5py.File, parts: list[str]) -> tuple[int, Any]:

@@ -53,7 +53,7 @@ class Schema:
 
     def save(self, folder: Path) -> None:
         """Write the schema beside the table in `folder`."""
-        (folder / SCHEMA).write_text(json.dumps(dataclasses.asdict(self), indent=1))
+        (folder / SCHEMA).write_text(json.dumps(dataclasses.asdict(self), indent=1), newline="\n")
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:

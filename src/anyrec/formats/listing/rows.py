@@ -87,7 +87,7 @@ class Listing:
         self.parsers: dict[str, Parser] = {}  # by column
         self.entries: dict[str, extracted.Meaning] = {}  # by column, for a table that `extract` wrote
         self._file_columns: dict[str, Parser] = {}  # which give the path of another file
-        self.root = str(spec.root or spec.source.parent)
+        self.root = (spec.root or spec.source.parent).as_posix()
         self._read_list()
         if not len(self.rows):
             raise DataError(f"{spec.source} lists no files")

@@ -143,7 +143,7 @@ class InsightFaceSink(DialectSink, RecSink):
                 self.index.append(lines)
         height, width = self.journal.state["picture_size"]
         classes = len(manifest.classes or ()) or labels.max() + 1
-        self.path.with_name("property").write_text(f"{classes},{height},{width}\n")
+        self.path.with_name("property").write_text(f"{classes},{height},{width}\n", newline="\n")
         super().finish(manifest)
 
 

@@ -47,6 +47,8 @@ class TreeDialect(Dialect):
         archives = members.remember("archives", lambda: np.array(archives_among(members.paths_if(ARCHIVES)), int))
         if len(archives):
             members = Nested(members, archives, self._open_archive)
+        if options.pattern and "\\" in options.pattern and ord("\\") not in members.keys.blob:
+            options = replace(options, pattern=options.pattern.replace("\\", "/"))
         lists = TreeLists(members, options, self.find_table)
         if options.table and all(name.lower().endswith(".json") for name in options.table):
             return annotations.open_coco(members, dict(map(lists.located, options.table)), options)
