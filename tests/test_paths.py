@@ -211,14 +211,14 @@ def two_splits(tmp_path):
     folder = tmp_path / "R&D (new)"
     folder.mkdir()
     for name in ("train-0", "train-1", "test-0"):
-        np.savez(folder / f"{name}.npz", x=np.zeros((2, 3)), y=np.zeros(2))
+        write_tar(folder / f"{name}.tar", {f"{name}.ppm": ppm(0), f"{name}.cls": b"1"})
     return folder
 
 
 def test_the_call_in_a_refusal_can_be_pasted(two_splits):
-    with pytest.raises(anyrec.FormatError) as caught:
+    with pytest.raises(anyrec.Error) as caught:
         anyrec.open(two_splits)
-    assert len(eval(calls(caught.value)[0])) == 4
+    assert len(eval(calls(caught.value)[0])) == 2
 
 
 @pytest.mark.slow
@@ -226,4 +226,4 @@ def test_the_command_in_a_refusal_can_be_pasted(two_splits):
     refusal = subprocess.run([sys.executable, "-m", "anyrec", "info", two_splits], capture_output=True, text=True)
     command = next(line for line in refusal.stderr.splitlines() if line.startswith("  anyrec info"))
     result = subprocess.run(f'"{sys.executable}" -m {command} --json', shell=True, capture_output=True, check=True)
-    assert json.loads(result.stdout)["samples"] == 4
+    assert json.loads(result.stdout)["count"] == 2
