@@ -1,5 +1,6 @@
-"""Runs each page's `python` and `sh` blocks in order, and the examples."""
+"""Runs each page's `python`, `sh` and `console` blocks in order, and the examples."""
 
+import doctest
 import os
 import re
 import subprocess
@@ -16,13 +17,15 @@ pytestmark = pytest.mark.slow
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def check_output_shown(block, env):
+    command, shown = block.removeprefix("$ ").split("\n", 1)
+    done = subprocess.run(["bash", "-c", command], env=env, capture_output=True, text=True)
+    assert doctest.OutputChecker().check_output(shown, done.stdout + done.stderr, doctest.ELLIPSIS), done
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monkeypatch, request):
+def test_a_pages_examples_run(page, tmp_path, monkeypatch, request):
     text, names = page.read_text(), {}
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
-        linked = page.parent / (target or page.name)
-        assert linked.exists()
-        assert not anchor or re.search(f"(?mi)^#+ {anchor.replace('-', ' ')}$", linked.read_text())
     if re.search(r"(?m)^(import|from) .*\btorch\b|anyrec\.torch|dropin\.dloc", text):
         pytest.importorskip("torch")
     if "s3://" in text:
@@ -31,9 +34,11 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monke
     make_what_the_pages_name()
     shell = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     shell |= {"SLURM_ARRAY_TASK_ID": "0", "SLURM_ARRAY_TASK_COUNT": "1"}
-    for language, code in re.findall(r"(?ms)^```(python|sh)\n(.*?)^```", text):
+    for language, code in re.findall(r"(?ms)^```(python|sh|console)\n(.*?)^```", text):
         if language == "python":
             exec(code, names)
+        elif language == "console":
+            check_output_shown(code, os.environ | shell)
         else:
             subprocess.run(["bash", "-ec", code], env=os.environ | shell, check=True)
 

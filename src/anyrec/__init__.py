@@ -1,4 +1,4 @@
-"""Open LMDB, RecordIO, HDF5 and MATLAB datasets in place, and load batches from them for training.
+"""Open LMDB, RecordIO, HDF5, tar, Parquet and other datasets in place, and load batches from them for training.
 
 `open` returns a `Dataset`, and a `Loader` makes batches of it. `Writer` writes a dataset from your own samples.
 

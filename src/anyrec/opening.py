@@ -87,7 +87,7 @@ def open(
         masks: Image fields that hold class ids, as one named "mask" always does. They come as [H, W], and are
             resized by nearest neighbour.
         roles: What fields are to the ops, such as {"gt": "mask"}; see `anyrec.roles`.
-        exif: Apply EXIF orientation. By default, only to what anyrec packed.
+        exif: Apply EXIF orientation. By default, only to plain pictures, Parquet and what anyrec packed.
         sample_axis: The axis that counts the samples, for all arrays or by field. It is 0 by default for HDF5, and
             must be given for a MATLAB file that anyrec did not write. "file" makes each file one sample.
         pattern: Which parts of the keys or paths name the sample, the `{field}` and the `{label}`, such as

@@ -1,5 +1,6 @@
 """Dialects and formats that other packages add."""
 
+import doctest
 import json
 import multiprocessing
 import re
@@ -161,13 +162,13 @@ def test_a_toys_cache_lasts_until_its_version_changes(toys, install, tmp_path):
     assert first_label() == 7
 
 
-def test_the_format_in_the_manual_works_as_a_plugin(tmp_path, install):
-    code = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs" / "dialects.md").read_text())[-1]
-    install("lines", f"import json, anyrec\n{code}", "[anyrec.formats]\nlines = lines:LinesFormat\n")
+def test_the_format_in_the_docstring_works_as_a_plugin(tmp_path, install):
+    code = doctest.script_from_examples(anyrec.Format.__doc__)
+    install("lines", f"import anyrec\n{code}", "[anyrec.formats]\nlines = lines:LinesFormat\n")
     path = tmp_path / "a.lines"
-    path.write_text('#lines\n{"x": 5}\n{"x": 6}\n')
+    path.write_text("#lines\nfive\nsix\n")
     shown = python("import anyrec, sys; ds = anyrec.open(sys.argv[1]); print(*ds.keys, *ds)", path)
-    assert shown == "0 1 {'x': 5} {'x': 6}\n"
+    assert shown == "0 1 {'text': 'five'} {'text': 'six'}\n"
 
 
 def test_a_plugin_cannot_replace_what_is_built_in(tmp_path, install):

@@ -1,4 +1,4 @@
-"""Public datasets' layouts, rebuilt small after their own writers or readers. docs/datasets.md lists them.
+"""Public datasets' layouts, rebuilt small after their own writers or readers. docs/names.md lists them.
 
 Each function writes one, and returns its path, its number of samples, and some fields of sample 3. It opens without
 options, unless `FIRST_CALLS` has those that its refusal shows first.
