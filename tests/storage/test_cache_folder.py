@@ -88,8 +88,7 @@ def test_old_versions_do_not_pile_up(tmp_path, cache):
 
 def test_nodes_with_their_own_copy_keep_their_entries_while_recent_or_in_use(tmp_path, cache, monkeypatch):
     def run_on(node):
-        uname = os.uname_result(["Linux", f"node{node}", "", "", ""])
-        monkeypatch.setattr(os, "uname", lambda: uname)
+        monkeypatch.setattr("socket.gethostname", lambda: f"node{node}")
         ds = anyrec.open(write(tmp_path / "a.rec", first=node, width=2000), cache=True)
         assert ds[0]["label"] == node
         return ds

@@ -27,6 +27,7 @@ from anyrec.jobs.plan import (
 from anyrec.metadata import Manifest
 from anyrec.order import shares
 from anyrec.redaction import url_name
+from anyrec.storage.durable import let_go
 from anyrec.storage.urls import is_url
 from anyrec.writing.copying import link_target
 from anyrec.writing.staging import Staging
@@ -205,6 +206,7 @@ class LocalCommit(Commit):
         return Staging(path, naming())
 
     def remove(self, file: str) -> None:
+        let_go(Path(file))
         Path(file).unlink(missing_ok=True)
 
     def build(self, folder: str, shard: OutputShard) -> ShardResult:
@@ -242,6 +244,7 @@ class LocalCommit(Commit):
                 Staging(Path(folder, self.plan.name_of(shard)), naming()).tidy()
             self._reconcile(folder, manifests, results)
             staging.check_free(self.plan.names, overwrite=self.plan.overwrite)
+            let_go(*map(staging.destination.with_name, self.plan.names))  # while a rerun still finds the shards
             staging.adopt(Path(folder))
             staging.publish(self.plan.names, self.builder.digest, self.plan.datasets)
             keep = False

@@ -16,6 +16,7 @@ from anyrec.formats.registry import naming
 from anyrec.metadata import SIDECAR_SUFFIX
 from anyrec.redaction import url_name
 from anyrec.storage.cache_folder import cache_folder
+from anyrec.storage.durable import let_go
 from anyrec.storage.filesystems import file_system, with_retries
 from anyrec.storage.remote import CONTENT_TAGS, TIME_TAGS
 from anyrec.writing.staging import check_only_dataset, is_dataset_part, staging_name
@@ -88,6 +89,7 @@ def workspace(url: str) -> Iterator[Path]:
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         uploads.mkdir(mode=0o700, exist_ok=True)
         yield folder
+        let_go(folder)
         shutil.rmtree(folder)
 
 

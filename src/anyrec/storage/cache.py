@@ -32,7 +32,7 @@ from anyrec.storage.cache_folder import (
     remove_outdated,
     this_host,
 )
-from anyrec.storage.durable import sync
+from anyrec.storage.durable import let_go, sync
 from anyrec.storage.file import File
 from anyrec.storage.local import LocalFile
 from anyrec.storage.rows import npy_view
@@ -84,7 +84,7 @@ def package_version(name: str) -> object:
         return sys.version
     with suppress(ValueError):  # as for `__main__`
         path = getattr(find_spec(package), "origin", None) or ""
-        if "/site-packages/" in path or "/dist-packages/" in path:
+        if {"site-packages", "dist-packages"} & set(Path(path).parts):
             return os.stat(path).st_mtime_ns  # which each installation changes
     return None
 
@@ -173,6 +173,7 @@ class CacheEntry:
             about["contents"] = {file.name: _summary(_read(file)) for file in made}
             (draft / ABOUT).write_text(json.dumps(about))
             sync(*draft.iterdir())
+            let_go(draft)
             draft.rename(path)
         except OSError:
             if not path.exists():  # or a node that does not see our lock was faster

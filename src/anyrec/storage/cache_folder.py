@@ -5,13 +5,10 @@ import os
 import secrets
 import shutil
 import socket
-import stat
-import tempfile
 import time
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import count
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +16,9 @@ import platformdirs
 
 from anyrec.errors import wrap_os_errors
 from anyrec.redaction import url_name
+from anyrec.storage.durable import let_go
 from anyrec.storage.urls import local_path
-from anyrec.system import is_mapped, locked
+from anyrec.system import is_mapped, locked, private_temporary_folder
 
 ABOUT = "anyrec-cache.json"
 MANY_ENTRIES = 256
@@ -47,20 +45,7 @@ def cache_folder(chosen: str | os.PathLike[str] | None = None) -> Path:
             if os.access(path, os.W_OK | os.X_OK):
                 return path
     with wrap_os_errors("there is no cache folder, so set ANYREC_CACHE to a writable one"):
-        return _private_temporary_folder()
-
-
-def _private_temporary_folder() -> Path:
-    """Return a folder that only this user can write, since whoever can write an entry decides the samples."""
-    for number in count():
-        path = Path(tempfile.gettempdir(), f"anyrec-cache-{os.geteuid()}-{number}")
-        with suppress(FileExistsError):
-            path.mkdir(mode=0o700)
-            break
-        status = path.lstat()
-        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077:
-            break
-    return path
+        return private_temporary_folder()
 
 
 def read_about(folder: Path) -> EntryInfo:
@@ -143,7 +128,9 @@ def _is_in_use(folder: Path) -> bool:
 
 def _discard_unless_locked(folder: Path, locked_entry: Path) -> None:
     if folder.stem == locked_entry.name:
-        return discard(folder)
+        with suppress(BlockingIOError):
+            discard(folder)
+        return
     with suppress(OSError), entry_lock(folder, wait=False):
         discard(folder)
 
@@ -154,21 +141,15 @@ def new_draft_path(folder: Path) -> Path:
 
 
 def discard(folder: Path) -> None:
-    """Remove a folder, so that nobody sees a part of it under its name."""
+    """Remove a folder, so that nobody sees a part of it under its name. On Windows, one in use is BlockingIOError."""
+    let_go(folder, seconds=0)
     with suppress(FileNotFoundError):
         shutil.rmtree(folder.rename(new_draft_path(folder)), ignore_errors=True)
 
 
-@contextmanager
-def entry_lock(folder: Path, *, wait: bool) -> Iterator[None]:
+def entry_lock(folder: Path, *, wait: bool) -> AbstractContextManager[None]:
     """Hold the lock under which an entry and its drafts are filled and removed."""
-    lock = folder.with_suffix(".lock")
-    with locked(lock, wait=wait):
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                lock.unlink()
+    return locked(folder.with_suffix(".lock"), wait=wait)
 
 
 def this_host() -> str:

@@ -18,7 +18,7 @@ import xxhash
 from anyrec import system
 from anyrec.errors import FormatError, NotFoundError, StorageError, wrap_os_errors
 from anyrec.storage.file import File
-from anyrec.system import at_offset, descriptor_limit, open_to_read
+from anyrec.system import at_offset, changed_ns, descriptor_limit, open_to_read
 
 MAX_LINKS = 40  # as many as Linux follows
 
@@ -60,7 +60,7 @@ class _Descriptor:
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
-            _close_oldest(keep=0)
+            close_oldest(keep=0)
             self.number = open_to_read(path)
         weakref.finalize(self, os.close, self.number).atexit = False
 
@@ -76,14 +76,14 @@ class LocalFile(File):
             if not os.path.exists(self.real_path):  # as for /dev/fd/3, whose file may have no name
                 self.real_path = self.location
             status = os.stat(self.real_path)
+            self.changed_ns = changed_ns(self.real_path, status)
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(f"{self.name} is not a regular file; name the data file itself")
         self.size = status.st_size
         self.inode = status.st_ino
-        self.changed_ns = status.st_ctime_ns
         self.opened_ns = time.time_ns()
         self._modified_ns = status.st_mtime_ns
-        self.version = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+        self.version = f"{status.st_size}:{status.st_mtime_ns}:{self.changed_ns}"
         if self.real_path != self.location:
             self.version += ":" + xxhash.xxh3_64_hexdigest(os.fsencode(self.real_path))
         self._watched: tuple[int, bytes] | None = None
@@ -122,9 +122,9 @@ class LocalFile(File):
         descriptor = _Descriptor(self.real_path)
         status = os.fstat(descriptor.number)
         # Either alone proves nothing: chmod changes the time, and FUSE mounts renumber their inodes.
-        if status.st_ino != self.inode and status.st_ctime_ns != self.changed_ns:
+        if status.st_ino != self.inode and changed_ns(self.real_path, status) != self.changed_ns:
             raise self._changed()
-        _close_oldest(keep=_max_open() - 1)
+        close_oldest(keep=_max_open() - 1)
         _open_files.append(weakref.ref(self))
         self._descriptor = descriptor
         return descriptor
@@ -222,7 +222,8 @@ def _max_open() -> int:
     return min(MAX_OPEN, descriptor_limit() // 4)
 
 
-def _close_oldest(keep: int) -> None:
+def close_oldest(keep: int) -> None:
+    """Close all but the `keep` files that were opened last. Each is opened again when it is read."""
     with suppress(IndexError):  # another thread took the last
         while len(_open_files) > keep:
             oldest = _open_files.popleft()()

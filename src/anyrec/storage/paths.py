@@ -23,7 +23,7 @@ from anyrec.storage.filesystems import COMMITS, StorageOptions, file_system, is_
 from anyrec.storage.local import LocalFile, Walk, absolute, is_broken_link, walk
 from anyrec.storage.remote import RemoteFile, info_of, joined_url
 from anyrec.storage.urls import is_url, local_path, restored_url, with_root_replaced
-from anyrec.system import slashed
+from anyrec.system import changed_ns, slashed
 
 SETTLED_NS = 2 * 10**9
 
@@ -120,7 +120,8 @@ def _exists(entry: CacheEntry) -> bool:
 
 
 def _stamps(folders: list[str]) -> Array:
-    return np.array([(status.st_ctime_ns, status.st_ino % 2**63) for status in map(os.stat, folders)])
+    statuses = zip(folders, map(os.stat, folders), strict=True)
+    return np.array([(changed_ns(folder, status), status.st_ino % 2**63) for folder, status in statuses])
 
 
 def lister_for(

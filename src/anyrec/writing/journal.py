@@ -9,8 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from anyrec.errors import UsageError
+from anyrec.system import flush
 from anyrec.threads import THREAD_NAME
 
 BUFFER_BYTES = 2 << 20
@@ -108,7 +110,7 @@ class AppendFile:
     def sync(self, written: Future[None]) -> None:
         """Wait for a result of `send`, and make the file durable."""
         written.result()
-        os.fsync(self._stream.fileno())
+        flush(self._stream.fileno())
 
     def close(self) -> None:
         """Close the file, and drop what was not sent."""
@@ -126,8 +128,10 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self._root = path.parent.parent
         # The staging lock excludes other processes already, and SQLite's own locks fail on some network disks.
-        self._db = sqlite3.connect(f"{path.as_uri()}?nolock=1", uri=True, check_same_thread=False)
+        name = quote(os.fsencode(path), safe="")  # SQLite refuses a URI with a host, as that of a Windows share
+        self._db = sqlite3.connect(f"file:{name}?nolock=1", uri=True, check_same_thread=False)
         self._db.executescript(
+            "PRAGMA fullfsync = ON;"  # for macOS
             "BEGIN;"
             "CREATE TABLE IF NOT EXISTS keys (key TEXT PRIMARY KEY) WITHOUT ROWID;"
             "CREATE TABLE IF NOT EXISTS skipped (message TEXT);"
@@ -153,7 +157,7 @@ class Journal:
 
     def open_file(self, path: Path) -> AppendFile:
         """Return a file of the draft at its committed length. Each commit makes it durable."""
-        name = str(path.relative_to(self._root))
+        name = path.relative_to(self._root).as_posix()
         size = self.state["sizes"].get(name, 0)
         self._files[name] = AppendFile(path, size, read_again=name.startswith("work/"))
         return self._files[name]

@@ -9,10 +9,12 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from anyrec.errors import ExistsError, StorageError, wrap_os_errors
-from anyrec.storage.durable import locked, replacing, sync
+from anyrec.storage.durable import let_go, replacing, sync
 from anyrec.storage.naming import Naming
+from anyrec.system import HAS_MODES, locked
 
 EVERYONE = 0o7777
 
@@ -66,6 +68,8 @@ def _allowed_bits(dataset: Path, naming: Naming) -> int:
 
 
 def _apply(path: Path, mode: int, owner: os.stat_result) -> None:
+    if not HAS_MODES:
+        return
     with suppress(OSError):  # only root can give a file away
         os.chown(path, owner.st_uid, -1)
     with suppress(OSError):
@@ -169,6 +173,7 @@ class Staging:
     def adopt(self, folder: Path) -> None:
         """Take a folder of finished files as `out`."""
         self._clear()
+        let_go(folder)
         folder.rename(self.out)
 
     def publish(self, names: Sequence[str], job: str | None, mains: Sequence[str] = ()) -> None:
@@ -181,13 +186,14 @@ class Staging:
         for main in mains:
             if (parent / main).is_file():
                 old_sidecars += self._naming.sidecars_of(main)
-        plan = {
+        plan: dict[str, Any] = {
             "sides": [name for name in names if name not in mains],
             "mains": mains,
             "stale": [name for name in old_sidecars if name not in names and (parent / name).is_file()],
             "job": job,
         }
         sync(*self.out.rglob("*"), self.out)
+        self._let_go(plan)  # once the plan is there, the old data must give way
         with replacing(self._ready) as stream:
             stream.write(json.dumps(plan).encode())
         self._move_into_place()
@@ -202,10 +208,14 @@ class Staging:
         for main in mains:
             inherit(self.out / name, parent / name, parent / main, self._naming)
 
+    def _let_go(self, plan: dict[str, Any]) -> None:
+        let_go(self.out, *map(self.destination.with_name, [*plan["sides"], *plan["mains"], *plan.get("stale", ())]))
+
     def _move_into_place(self) -> None:
         """Carry out the plan in `ready`. Each step can be repeated after a crash."""
         plan = json.loads(self._ready.read_bytes())
         parent = self.destination.parent
+        self._let_go(plan)
         moves = [(self.out / name, parent / name) for name in (*plan["sides"], *plan["mains"])]
         new, old = moves[0]
         data = self._only_data(new, old)
@@ -264,15 +274,16 @@ class Staging:
     def release(self, *, keep: bool = False) -> None:
         """Give up the lock. The folder is removed, unless it is to be kept or a move is unfinished."""
         with self._lock:
-            if not keep and not self._ready.exists():
-                self._clear(*self.folder.glob("pieces-*"))
-                (self.folder / "lock").unlink()
-                with suppress(OSError):  # the next writer is here already
-                    self.folder.rmdir()
+            if keep or self._ready.exists():
+                return
+            self._clear(*self.folder.glob("pieces-*"))
+        with suppress(OSError):  # the next writer is here already
+            self.folder.rmdir()
 
 
 def remove(*paths: Path) -> None:
     """Remove files and folders, if they are there. Links are not followed."""
+    let_go(*paths)
     for path in paths:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)

@@ -37,7 +37,7 @@ from anyrec.schema import (
 )
 from anyrec.sources.base import Fields, Source
 from anyrec.sources.facts import DialectHints, ReadCost, SourceInfo
-from anyrec.system import open_to_read
+from anyrec.system import changed_ns, open_to_read
 from anyrec.threads import Pool
 
 _MARSHAL_VERSION = 2  # later ones spell equal rows in several ways, which would change the digest
@@ -329,6 +329,6 @@ def version_of(paths: Iterable[str]) -> str:
         stamp = b"missing,"
         with suppress(OSError, ValueError):
             status = os.stat(path)
-            stamp = b"%d %d %d," % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            stamp = b"%d %d %d," % (status.st_size, status.st_mtime_ns, changed_ns(path, status))
         digest.update(stamp)
     return digest.hexdigest()

@@ -3,7 +3,7 @@
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import repeat, starmap
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,13 @@ from anyrec.formats.record_sources import Part, PartsSource
 from anyrec.metadata import RESERVED, SIDECAR_SUFFIX, Manifest, Metadata
 from anyrec.schema import Array, Field, Kind
 from anyrec.sources.base import Source
+from anyrec.system import MAPS_TAKE_DISK
 from anyrec.writing.journal import Journal
 from anyrec.writing.sink import DialectSink, EncodedBatch, Places, Sink, Store, by_sample, main_first
 
 PAGES_PER_PUT = 16  # in the worst case, each put copies a whole path of the tree, and splits it
 SPARE_BYTES = 16 << 20
+LEAST_ROOM = 256 << 10
 
 EARLY_MANIFEST = f"{RESERVED}/early".encode()  # the manifest as of the first block
 
@@ -53,16 +55,34 @@ def open_lmdb(folder: Path, *, version: int = 0) -> Any:
 
 def put_all(env: Any, records: Sequence[tuple[bytes, bytes]], before_commit: Callable[[], None] = lambda: None) -> None:
     """Put the records in one transaction. The map is grown first, as a full one would spoil it."""
-    pages = env.info()["last_pgno"] + 1 + PAGES_PER_PUT * len(records)
-    map_size = pages * env.stat()["psize"] + sum(len(value) for _, value in records) + SPARE_BYTES
+    size = sum(len(value) for _, value in records)
+    room = size + PAGES_PER_PUT * len(records) * env.stat()["psize"] + SPARE_BYTES
+    if MAPS_TAKE_DISK:
+        room = size + size // 4 + LEAST_ROOM
     with _wrap_lmdb_errors(env.path()):
-        env.set_mapsize(map_size)
+        while not _put_within(room, env, records, before_commit):
+            room *= 2
+        if MAPS_TAKE_DISK:
+            _set_room(env, 0)  # which cuts the file
+
+
+def _put_within(room: int, env: Any, records: Sequence[tuple[bytes, bytes]], before_commit: Callable[[], None]) -> bool:
+    import lmdb
+
+    _set_room(env, room)
+    with suppress(lmdb.MapFullError):
         with env.begin(write=True) as transaction:
             for key, value in records:
                 # Appending fills pages better, and only declines a key that is out of order.
                 if not transaction.put(key, value, append=True):
                     transaction.put(key, value)
             before_commit()
+        return True
+    return False
+
+
+def _set_room(env: Any, room: int) -> None:
+    env.set_mapsize((env.info()["last_pgno"] + 1) * env.stat()["psize"] + room)
 
 
 def block_key(first: int) -> bytes:
