@@ -15,8 +15,6 @@ import anyrec
 from anyrec import ops, samplers
 from tests.helpers import FIXTURES, FORMATS, cli, encoded, pixels, sha
 
-pytestmark = pytest.mark.portable
-
 PINNED = FIXTURES / "pinned.json"
 WRITTEN = FIXTURES / "written" / "version_1"
 STORED = FIXTURES / "stored"
@@ -79,11 +77,10 @@ ORDERS = {
     "split, stratified": lambda ds: split(ds, stratify="label"),
     "split, in groups": lambda ds: split(ds, groups=np.arange(len(ds)) // 3),
 }
-COUNTS = [100, 4096, 4097, 10_000]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize("count", [100, 4096, pytest.param(4097, marks=pytest.mark.portable), 10_000])
 @pytest.mark.parametrize("name", ORDERS)
 def test_orders(tmp_path, name, count):
     if name == "torch":
@@ -98,6 +95,7 @@ def converted(folder):
     return [summary(anyrec.open(folder / name).column("id")) for name in ("a.rec", "b_train.rec", "b_val.rec")]
 
 
+@pytest.mark.portable
 def test_order_and_splits_of_convert(tmp_path):
     assert converted(tmp_path) == pinned("orders", "convert")
 
@@ -109,6 +107,7 @@ def stand_ins(folder):
     return two_epochs(anyrec.open(folder / "a.rec"), 8, shuffle=True, on_error="skip")
 
 
+@pytest.mark.portable
 def test_stand_ins_for_bad_samples(tmp_path):
     assert stand_ins(tmp_path) == pinned("orders", "stand-ins")
 
@@ -145,6 +144,7 @@ def corners(folder, given):
     return [[int(mask[0, 0]), int(mask[-1, -1])] for mask in masks]
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("name", AUGMENTATIONS)
 def test_crop_boxes_and_flips(tmp_path, name):
     assert corners(tmp_path, AUGMENTATIONS[name]) == pinned("augmentations", name)
@@ -184,6 +184,7 @@ def rest_of(loader):
     return [int((batch[-1] if isinstance(batch, tuple) else batch["index"])[0]) for batch in loader]
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("name", DATASETS)
 def test_saved_states_resume_their_order(name):
     saved = pinned("states", name)
@@ -233,6 +234,7 @@ def described(loader):
     return {"positions": summary(positions), "keys": keys[:20]}
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("name", LOADERS)
 def test_saved_states_resume_the_same_samples(name):
     saved = pinned("loaders", name)
@@ -241,6 +243,7 @@ def test_saved_states_resume_the_same_samples(name):
     assert [described(loader), described(loader)] == saved["epochs"]
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("exif", [True, False])
 @pytest.mark.parametrize("suffix", [".tar", ".parquet"])
 def test_masks_and_orientation_of_written_files(suffix, exif):
@@ -251,6 +254,7 @@ def test_masks_and_orientation_of_written_files(suffix, exif):
     assert np.unique(ds[1]["regions"]).tolist() == [4]
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("name", "count", "masks"),
     [("masks", 2, ["image"]), ("views", 3, []), ("zip", 2, ["mask"]), ("masks of a view", 2, ["image", "regions"])],
