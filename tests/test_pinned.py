@@ -80,12 +80,18 @@ ORDERS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [100, 4096, pytest.param(4097, marks=pytest.mark.portable), 10_000])
+@pytest.mark.parametrize("count", [100, pytest.param(4096, marks=pytest.mark.portable), 4097, 10_000])
 @pytest.mark.parametrize("name", ORDERS)
 def test_orders(tmp_path, name, count):
     if name == "torch":
         pytest.importorskip("torch")
     assert ORDERS[name](counted(tmp_path, count)) == pinned("orders", f"{name}, {count}")
+
+
+@pytest.mark.portable
+def test_the_order_of_many_samples(tmp_path):
+    """Above 4,096 samples, a shuffle is computed in another way."""
+    assert ORDERS["shuffle"](counted(tmp_path, 4097)) == pinned("orders", "shuffle, 4097")
 
 
 def converted(folder):

@@ -1,7 +1,9 @@
 """Computes order and randomness from seed, epoch and place alone, so that nothing is kept for each sample."""
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -54,9 +56,14 @@ def permuted(places: Array, count: int, *words: int) -> Array:
     return found
 
 
+def _total(weights: Sequence[float]) -> float:
+    """Add from left to right. `sum` rounds otherwise since Python 3.12, which would move samples between shares."""
+    return reduce(operator.add, weights, 0.0)
+
+
 def shares(count: int, weights: Sequence[float]) -> list[int]:
     """Divide `count` in proportion to the weights. The largest remainders round up, so none is lost."""
-    exact = count * np.array(weights, float) / sum(weights)
+    exact = count * np.array(weights, float) / _total(weights)
     whole = np.floor(exact + 1e-9).astype(np.int64)
     by_remainder = np.argsort(whole - exact, kind="stable")
     whole[by_remainder[: count - whole.sum()]] += 1
