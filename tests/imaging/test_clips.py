@@ -312,6 +312,12 @@ def test_data_behind_a_whole_video_is_no_damage(kind):
     assert len(Video(made(kind) + bytes(100)).read()) == 40
 
 
+def test_a_tag_that_is_not_utf8_is_no_damage():
+    data = made("h264")
+    assert b"VideoHandler" in data
+    assert len(Video(data.replace(b"VideoHandler", b"Vid\xe9oHandler")).read()) == 40
+
+
 @pytest.mark.parametrize("limit", ["MAX_FRAMES", "MAX_CLIP_BYTES"])
 def test_sizes_are_bounded(limit, monkeypatch):
     monkeypatch.setattr(codec, limit, 39)

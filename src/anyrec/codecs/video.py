@@ -89,7 +89,10 @@ class Reel:
         if hollow and self._edges:
             stream = Hollow(stream, self._edges)
             options["fflags"] = "-genpts+noparse"
-        with av.open(stream, "r", self._demuxer, None, OPENING | options, metadata_errors="ignore") as file:
+        keywords: dict[str, Any] = {"format": self._demuxer, "container_options": OPENING | options}
+        if int(av.__version__.partition(".")[0]) < 19:  # later releases bear any bytes in tags, and have no such option
+            keywords["metadata_errors"] = "ignore"
+        with av.open(stream, "r", **keywords) as file:
             tracks = [track for track in file.streams.video if not track.disposition & track.disposition.attached_pic]
             if not tracks and file.streams.audio:
                 raise OnlySoundError("the file has sound but no video")
