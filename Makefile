@@ -13,8 +13,9 @@ TORCH = $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 QUICK := -n auto -m 'not slow'
 # Under Wine only these files need to import.
 PORTABLE = -n auto -m portable $(shell grep -rl mark.portable tests --include 'test_*.py')
-# What depends most on Python's release: processes, threads, pickles and paths.
-NEWEST_FILES := tests/codecs tests/loading tests/storage tests/test_dataset.py tests/test_opening.py tests/writing
+# What depends most on the releases of Python, and of the libraries that have left 3.11 behind.
+NEWEST_FILES := tests/codecs tests/imaging tests/storage tests/writing tests/formats/test_archive*.py \
+	tests/loading/test_loader.py tests/loading/test_workers.py tests/test_opening.py
 
 .PHONY: demo dev test test-quick test-lowest test-newest test-wine test-install lint docs
 

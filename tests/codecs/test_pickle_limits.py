@@ -189,8 +189,8 @@ def test_both_take_a_byte_order_from_the_memo_as_numpy_does():
     assert is_taken_and_right(pickle.dumps(["S", np.int16(1)], 3).replace(b"X\1\0\0\0<q\7", b"h\1"))
 
 
-def test_both_read_past_the_end_of_a_frame():
-    assert is_taken_and_right(b"\x80\x04\x95" + (2).to_bytes(8, "little") + b"C\2ab.")
+def test_a_frame_may_end_anywhere():
+    assert unpickle.loads(b"\x80\x04\x95" + (3).to_bytes(8, "little") + b"C\2ab.") == b"ab"
 
 
 @pytest.mark.filterwarnings("ignore")

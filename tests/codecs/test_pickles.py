@@ -156,4 +156,4 @@ def test_a_false_frame_hides_no_opcode_from_the_scan():
     hidden = b"cbuiltins\nprint\n)Re."
     body = start + b"C" + bytes([len(hidden) + 1, 0]) + hidden + b"e."
     data = b"\x80\x04\x95" + (len(start) + 3).to_bytes(8, "little") + body
-    assert quick_unpickle.loads(data)[1] == b"\0" + hidden
+    assert unpickle.loads(data)[1] == b"\0" + hidden

@@ -201,7 +201,7 @@ def test_a_zips_list_is_held_against_its_count(tmp_path, monkeypatch, zip64):
 def encoded_names(members, encoding, *, field_checksum=None):
     class Info(zipfile.ZipInfo):
         def _encodeFilenameFlags(self):
-            return self.filename.encode(encoding), self.flag_bits
+            return self.filename.encode(encoding), self.flag_bits & ~0x800  # the flag that says UTF-8
 
     for name, content in members:
         info = Info(name)

@@ -227,6 +227,7 @@ def shared_bytes():
     return sum(int(end, 16) - int(start, 16) for start, end in (span.split("-") for span in spans))
 
 
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="finds the memory by the name of its memfd")
 @pytest.mark.parametrize("fails", [False, True])
 def test_shared_memory_fits_the_batches_and_only_a_kept_one_outlives_the_loader(labels, fails):
     def transform(sample):

@@ -13,6 +13,7 @@ Where the scan cannot tell what an opcode assigns or appends to, a rehearsal sho
 Whatever this declines or fails on goes to the careful unpickler, which alone decides what is an error.
 """
 
+import io
 import pickle
 import re
 from functools import cache, partial
@@ -301,8 +302,20 @@ class _Rehearsal(pickle.Unpickler):
         return _inert
 
 
+@cache
+def _checks_frames() -> bool:
+    """Later releases of Python refuse an opcode that runs past its frame, and a frame within a frame."""
+    try:
+        pickle.loads(pickle.FRAME + (3).to_bytes(8, "little") + b"C\2ab.")
+    except pickle.UnpicklingError:
+        return True
+    return False
+
+
 def _load(unpickler: type[pickle.Unpickler], data: bytes) -> Any:
     """Put one frame around it all, since from a stream a false frame could hide opcodes from the scan."""
+    if data[1] >= 4 and _checks_frames():  # the protocols that have frames of their own
+        return unpickler(io.BytesIO(data), encoding="bytes").load()
     read = partial(next, iter((pickle.FRAME, len(data).to_bytes(8, "little"), data)))
     return unpickler(SimpleNamespace(read=read, readline=read), encoding="bytes").load()
 
