@@ -48,7 +48,7 @@ test-install: | $(BIN)/pip
 	$(FRESH)/venv/bin/pip install --quiet $(FRESH)/dist/*.whl
 	cd / && $(FRESH)/venv/bin/python $(CURDIR)/examples/demo.py
 	$(FRESH)/venv/bin/pip uninstall --quiet --yes anyrec
-	$(FRESH)/venv/bin/pip install --quiet --no-compile 'anyrec[torch] @ git+file://$(CURDIR)' '$(TORCH)'
+	$(FRESH)/venv/bin/pip install --quiet --no-compile git+file://$(CURDIR) '$(TORCH)'
 	cd / && $(FRESH)/venv/bin/python $(CURDIR)/.ci/readme.py
 
 docs: .venv/installed-dev
