@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import anyrec
+from anyrec.storage.urls import local_path
 from tests.helpers import picture_file, sha
 from tests.layout_files import calls
 
@@ -92,6 +93,18 @@ def test_each_spelling_of_a_path_gives_the_same(root, name, monkeypatch):
 def test_a_drive_and_the_long_prefix_are_no_url_or_glob(root):
     for location in (rf"\\?\{root}\shards\*.tar", f"{root.as_posix()}/shards/*.tar".replace(":/", "://")):
         assert described(anyrec.open(location)) == PINNED["shards"]
+
+
+@only_windows
+def test_the_host_in_a_file_url_is_that_of_a_share():
+    for url in ("file://host/share/a", "file:////host/share/a"):
+        assert local_path(url) == Path(r"\\host\share\a")
+
+
+def test_a_listed_name_that_no_file_can_have_is_one_bad_sample(root):
+    (root / "list.csv").write_text("path\npets/cat/a.ppm\npets/cat/a?.ppm\n")
+    with pytest.raises(anyrec.DataError, match="line 3"):
+        anyrec.open(root / "list.csv")[1]
 
 
 def test_letter_case_counts_in_a_glob(root):

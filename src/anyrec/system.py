@@ -47,9 +47,10 @@ def slashed(path: str | os.PathLike[str]) -> str:
 def path_in_url(url: str) -> str:
     """Return the path that a file:// URL names."""
     path = slashed(url.removeprefix("file://"))
-    if WINDOWS:
-        return re.sub("^/(?=[A-Za-z]:)", "", path)
-    return path
+    if not WINDOWS:
+        return path
+    path = re.sub("^(localhost)?/(?=[A-Za-z]:)", "", path)
+    return re.sub(r"^(?=\w[\w.-]*/)", "//", path)  # a host and its share
 
 
 def fit_name(name: str) -> str:

@@ -1,5 +1,6 @@
 """Settles the fields and classes of a list of files, and reads those files."""
 
+import errno
 import marshal
 import mmap
 import os
@@ -320,6 +321,10 @@ def read_file(path: str) -> bytes:
             os.close(descriptor)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError, ValueError) as error:
         raise DataError(f"cannot read the file ({error})") from None
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        raise DataError(f"cannot read the file, whose name this system forbids ({error})") from None
 
 
 def version_of(paths: Iterable[str]) -> str:
