@@ -137,6 +137,7 @@ def test_the_index_of_an_open_dataset_is_written_again(tmp_path):
 
 
 @on_windows
+@pytest.mark.slow
 def test_data_that_another_process_reads_stays_whole(path):
     write(path, samples([1, 2]))
     with killed_afterwards(READER, path):

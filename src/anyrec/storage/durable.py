@@ -40,7 +40,8 @@ def let_go(*paths: Path, seconds: float = HELD_SECONDS) -> None:
     """
     if MOVES_OPEN_FILES:
         return
-    held = [inner for path in paths if not path.is_symlink() for inner in (path, *path.rglob("*")) if is_held(inner)]
+    found = [inner for path in paths if not path.is_symlink() for inner in (path, *path.rglob("*"))]
+    held = [path for path in found if not path.is_symlink() and is_held(path)]  # a link's target stays as it is
     if held:
         gc.collect()  # a dataset that nobody has any more may still have maps
     deadline = time.monotonic() + seconds
