@@ -34,9 +34,10 @@ def run(*arguments):
 
 
 def time_an_epoch(name, batch_size):
-    loader = anyrec.Loader(anyrec.open(name), batch_size, shuffle=True, with_index=True)
-    start = time.perf_counter()
-    count = sum(len(batch["index"]) for batch in loader)
+    with anyrec.open(name) as ds:
+        loader = anyrec.Loader(ds, batch_size, shuffle=True, with_index=True)
+        start = time.perf_counter()
+        count = sum(len(batch["index"]) for batch in loader)
     print(f"a shuffled epoch of {name}: {count} samples, {count / (time.perf_counter() - start):,.0f} a second")
 
 
@@ -44,7 +45,8 @@ def pack_an_lmdb():
     """1. Pack a folder of images into an LMDB, and read one by its path."""
     draw_pictures(Path("pictures"))
     run("pack", "pictures", "demo.lmdb")
-    print("class3/00003.jpg has the shape", anyrec.open("demo.lmdb").by_key("class3/00003.jpg")["image"].shape)
+    with anyrec.open("demo.lmdb") as ds:
+        print("class3/00003.jpg has the shape", ds.by_key("class3/00003.jpg")["image"].shape)
     time_an_epoch("demo.lmdb", 256)
 
 
@@ -74,7 +76,11 @@ def train():
         ops.RandomFlip(),
         ops.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     ]
-    loader = anyrec.Loader(anyrec.open("demo.lmdb").as_tuple("image", "label"), 50, shuffle=True, ops={"image": recipe})
+    with anyrec.open("demo.lmdb") as ds:
+        fit(anyrec.Loader(ds.as_tuple("image", "label"), 50, shuffle=True, ops={"image": recipe}))
+
+
+def fit(loader):
     weights = np.zeros((4, CLASSES))
     for epoch in range(3):
         right = 0
