@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 WINDOWS = sys.platform == "win32"
 LINUX = sys.platform == "linux"
+FORKS = LINUX and hasattr(os, "fork")  # macOS has a fork too, but its own libraries crash in the child
 
 HAS_MODES = not WINDOWS  # where there is only a read-only mark, and a file gets its folder's access list
 SYNCS_READERS = not WINDOWS  # where fsync needs a handle that writes, which no folder has

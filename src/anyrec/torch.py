@@ -57,7 +57,7 @@ class Loader(loader.Loader):
         pad: For each field to fill up along its first axis, the value to fill with. `FIELD_length` is added.
         collate: A function that makes the batch from a list of samples, in place of stacking.
         threads: The number of decoding threads. By default, this process's share of the cores.
-        workers: The number of processes that make the batches, or 0 for threads. By default there is one for each
+        workers: The number of processes that make the batches, or 0 for threads. By default Linux has one for each
             core where `Apply`, `transform` or the unpickling of many records would hold the GIL.
         rank: This process's rank. By default it comes from the launcher.
         world_size: The number of ranks, or "auto" to ask the launcher. It must be given under a launcher. With

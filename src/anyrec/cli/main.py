@@ -1,6 +1,7 @@
 """Runs the command line, and prints its errors. Commands import their tools late, so that each starts quickly."""
 
 import gc
+import io
 import logging
 import sys
 from collections.abc import Iterator, Mapping
@@ -139,6 +140,9 @@ def _before_any_command(
 def main() -> None:
     """Run a command. It exits with 2 after a wrong call, and with 1 after any other error."""
     gc.freeze()  # or the collector walks all that was imported, also at the end
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a pipe on Windows has a code page, which lacks most names
     logging.basicConfig(format="anyrec: %(message)s")
     try:
         with wrap_os_errors("the output"):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import dis
 import gc
 import os
 import random
@@ -12,6 +13,7 @@ from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from itertools import count
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -100,8 +102,8 @@ def _length(value: Any) -> int:
 def _is_installed_code(value: Any) -> bool:
     if not issubclass(type(value), FunctionType | type):
         return False
-    module = sys.modules.get(str(getattr(value, "__module__", None)))
-    return "-packages" in str(getattr(module, "__file__", None))
+    name = str(getattr(value, "__module__", None))
+    return name != "__main__" and "-packages" in str(getattr(sys.modules.get(name), "__file__", None))
 
 
 def _parts(value: Any) -> list[Any]:
@@ -111,14 +113,18 @@ def _parts(value: Any) -> list[Any]:
         return []
     if issubclass(kind, type):
         members = (item for base in value.__mro__ if not _is_standard(base.__module__) for item in vars(base).items())
-        return [member for name, member in members if not name.endswith("__") or type(member) is FunctionType]
+        by_name = sorted(members, key=lambda item: item[0])  # as a pickled class has them
+        return [member for name, member in by_name if not name.endswith("__") or type(member) is FunctionType]
     parts = []
     with suppress(AttributeError, TypeError):
         parts += object.__getattribute__(value, "__dict__").values()
     if kind is not FunctionType:
         return parts + gc.get_referents(value)
     if not _is_standard(value.__globals__.get("__name__")):
-        parts += _named(value.__globals__, list(_names(value.__code__)), ())
+        space = value.__globals__
+        if not _is_installed_code(value):  # its pickled copy has only these, and must show the same generators
+            space = {name: space.get(name) for name in _globals_read(value.__code__)}
+        parts += _named(space, list(_names(value.__code__)), ())
     return [*parts, *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
 
 
@@ -132,6 +138,12 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
+
+
+@lru_cache(1024)
+def _globals_read(code: CodeType) -> set[str]:
+    names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return names.union(*(_globals_read(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _named(space: dict[str, Any], names: list[str], modules: tuple[Any, ...]) -> Iterator[Any]:
@@ -251,7 +263,7 @@ class UserFunction:
 
     def begin(self) -> None:
         """Start an epoch, before which the program may have given the function other generators."""
-        self._home = os.getpid()
+        self.home: int | None = os.getpid()
         self._calls = count(1)
         self._generators: list[Any] | None = None
 
@@ -281,7 +293,7 @@ class UserFunction:
         rewind = restoring(global_generators())
         result = self._seeded(arguments, key)
         found = self._generators = generators_of(self.function)
-        is_replaced = os.getpid() != self._home and found != known
+        is_replaced = os.getpid() != self.home and found != known
         if chance.is_alone and (len(found) > len(known) or is_replaced):
             # The call drew from a generator that it had only just made, as it would in every worker and epoch.
             rewind.close()
@@ -293,7 +305,7 @@ class UserFunction:
         if not generators:
             return self._result(arguments)
         with ExitStack() as stack:
-            if os.getpid() == self._home:  # where other threads, and the training itself, may use them too
+            if os.getpid() == self.home:  # where other threads, and the training itself, may use them too
                 for generator in sorted(generators, key=id):
                     stack.enter_context(_lock_of(generator))
                 stack.enter_context(restoring(generators))

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from functools import cache, partial
 from itertools import filterfalse
@@ -240,6 +241,10 @@ class Finishing(NamedTuple):
     collate: Callable[[list[Any]], Any] | None
 
 
+class _Decoded(dict[str, Column]):
+    """Columns that have passed the ops already."""
+
+
 @dataclass
 class BatchBuilder:
     """A pure function from a step's plan to its batch, which is thus the same wherever it is built."""
@@ -267,6 +272,24 @@ class BatchBuilder:
         for function in (*self.source.info.maps, *self.groups.functions.values()):
             function.begin()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Arrive in a spawned worker, where the functions are to behave as in a forked one."""
+        vars(self).update(state)
+        functions = *self.source.info.maps, *self.groups.functions.values(), self._transform, self._collate
+        for function in filter(None, functions):
+            function.home = None
+
+    def begun(self, pool: Pool, step: tuple[BatchPlan, Columns | None]) -> tuple[BatchPlan, Columns | None]:
+        """Do what comes before the user's functions. It draws from no global generator, so any thread may."""
+        plan, fetched = step
+        stored = self.source.before_maps()
+        with suppress(Exception):  # `build` meets it again, in its turn
+            if not self.source.info.is_mapped and not self.groups.functions:
+                return plan, _Decoded(self._decode(plan, plan.positions, pool, fetched))
+            if not stored.info.is_mapped:
+                return plan, fetched or stored.fetch(plan.positions, None, pool.lazily(self._lazy))
+        return plan, None
+
     def seeds_maps(self) -> bool:
         """Tell whether the dataset's own functions are seeded, for which they take one sample at a time."""
         return self.seeds_globals or any(function.generators for function in self.source.info.maps)
@@ -291,6 +314,8 @@ class BatchBuilder:
         return BuiltBatch(*self._finish(batch, added, plan, positions), bad)
 
     def _decode(self, plan: BatchPlan, positions: Array, pool: Pool, fetched: Columns | None = None) -> Columns:
+        if isinstance(fetched, _Decoded):
+            return dict(fetched)
         columns = self._fetch(plan, positions, pool, fetched)
         files = {name for name in self.groups.parted & columns.keys() if any(map(file_of, columns[name]))}
         others = {name: column for name, column in columns.items() if name not in files}

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from anyrec import system
 from anyrec.dataset import Dataset
 from anyrec.errors import DataError, UsageError
 from anyrec.imaging.user_functions import global_generators, restoring
@@ -67,9 +68,10 @@ class Loader:
             `{"value": 0, "axis": -1}` chooses the axis, 0 or -1. `FIELD_length` is added.
         collate: A function that makes the batch from a list of samples, in place of stacking.
         threads: The number of decoding threads. By default, this process's share of the cores.
-        workers: The number of processes that make the batches, or 0 for threads. By default there is one for each
+        workers: The number of processes that make the batches, or 0 for threads. By default Linux has one for each
             core where `Apply`, `transform` or the unpickling of many records would hold the GIL. From eight cores on,
-            there is one with four threads for every four cores where many samples are decoded.
+            it has one with four threads for every four cores where many samples are decoded. Other systems have none
+            by default, and give each a pickled copy of the dataset and of your functions, in every epoch.
         rank: This process's rank. By default it comes from the launcher.
         world_size: The number of ranks, or "auto" to ask the launcher. It must be given under a launcher. With
             several ranks, the field "padding" marks the samples that only fill the last step.
@@ -316,7 +318,10 @@ class Loader:
                     results = _build(builder, kept, steps, pool)
                 return self._prepared(results)
 
-            tasks = self._in_tasks(self._steps(builder, plans, pool, reader))
+            steps = self._steps(builder, plans, pool, reader)
+            if builder.seeds_globals:
+                steps = builders.prefetch(partial(builder.begun, pool.keeping(kept)), steps, BATCHES_AHEAD - 1)
+            tasks = self._in_tasks(steps)
             if self._ahead:
                 yield from builders.prefetch(build, tasks, self._ahead)
             else:
@@ -325,12 +330,17 @@ class Loader:
     def _from_workers(self, builder: BatchBuilder, plans: Iterator[BatchPlan]) -> Generator[Results, None, None]:
         from anyrec.loading.workers import SpareArenas, Workers
 
+        kind = Workers
+        if not system.FORKS:
+            from anyrec.loading.spawned import SpawnedWorkers
+
+            kind = SpawnedWorkers
         self._arenas = self._arenas or SpareArenas()
         job = partial(_build, builder, self._keeping(self.workers))
-        workers = Workers(self.workers, self._threads_in_worker, job, self._arenas)
+        workers = kind(self.workers, self._threads_in_worker, job, self._arenas)
         try:
             if not workers.start():
-                log.warning("no workers can be forked safely now, so this epoch is loaded without them")
+                log.warning("no workers can be started safely now, so this epoch is loaded without them")
                 yield from self._from_threads(builder, plans)
                 return
             with Pool(self.threads) as pool, Pool(WINDOWS_AHEAD) as reader, Pool(1) as receiver:
@@ -387,9 +397,9 @@ class Loader:
 
 
 def _can_fork() -> bool:
-    from anyrec.loading.workers import can_fork
+    from anyrec.loading.workers import may_have_children
 
-    return can_fork()
+    return system.FORKS and may_have_children()
 
 
 def _layout(window: int, batch_size: int, rank: int | None, world_size: WorldSize) -> Lanes:

@@ -24,6 +24,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from multiprocessing.connection import wait
 from typing import IO, Any
@@ -211,9 +212,14 @@ def _pickled(value: Any) -> list[Array]:
             large.append(data)
         return len(data) < MIN_SHARED_BYTES
 
+    return [np.frombuffer(dumps(value, is_in_band), np.uint8), *large]
+
+
+def dumps(value: Any, is_in_band: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+    """Pickle a task or a result."""
     stream = io.BytesIO()
     _Pickler(stream, pickle.HIGHEST_PROTOCOL, buffer_callback=is_in_band).dump(value)
-    return [np.frombuffer(stream.getvalue(), np.uint8), *large]
+    return stream.getvalue()
 
 
 class ArenaPool(Pool):
@@ -235,6 +241,9 @@ class _Pickler(pickle.Pickler):
     """Sends a tensor as its bytes, since torch's own pickling would copy them into the stream."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ == "__main__":
+            # A spawned worker has the script's classes by value. By name, the consumer gets its own.
+            vars(sys.modules["__main__"]).setdefault(value.__qualname__, value)
         if not is_instance(value, "torch", "Tensor"):
             return NotImplemented
         torch = sys.modules["torch"]
@@ -248,7 +257,7 @@ def _tensor(data: Array, dtype: Any, shape: tuple[int, ...]) -> Any:
     return sys.modules["torch"].from_numpy(data).view(dtype).reshape(shape)
 
 
-def can_fork() -> bool:
+def may_have_children() -> bool:
     """Tell whether this process may have children."""
     return not multiprocessing.current_process().daemon
 
@@ -261,15 +270,16 @@ class Workers:
         self._count = count
         self._threads = threads  # in each
         self._job = job
-        self._workers: list[_Worker] = []
+        self._workers: list[Worker] = []
 
     def start(self) -> bool:
         """Fork the processes, and tell whether that could be done safely."""
-        return can_fork() and when_at_rest(self._fork)
+        fork = partial(_Forked, self._job, self._threads, self._spare)
+        return may_have_children() and when_at_rest(lambda: self._add(fork))
 
-    def _fork(self) -> None:
+    def _add(self, make: Callable[[], "Worker"]) -> None:
         with _ctrl_c_put_off():
-            self._workers.extend(_Worker(self._job, self._threads, self._spare) for _ in range(self._count))
+            self._workers.extend(make() for _ in range(self._count))
 
     def stop(self) -> None:
         """End the processes that are left, and let go of their memory."""
@@ -279,7 +289,7 @@ class Workers:
 
     def results(self, tasks: Iterator[Any]) -> Iterator[list[Any]]:
         """Deal the tasks out in turn, and yield their results in order."""
-        asked: deque[_Worker] = deque()
+        asked: deque[Worker] = deque()
         for worker, task in zip(self._workers * AHEAD, tasks, strict=False):
             worker.ask(task)
             asked.append(worker)
@@ -309,7 +319,38 @@ def _ctrl_c_put_off() -> Iterator[None]:
             handler(signal.SIGINT, None)
 
 
-class _Worker:
+class Worker:
+    """A process, and this end of the connection to it."""
+
+    _connection: Any
+    _process: Any
+    ask: Callable[[Any], None]
+    stop: Callable[[], None]
+    _read: Callable[[], Any]
+
+    def receive(self) -> list[Any]:
+        """Wait for the result of the oldest task."""
+        with resting():
+            while not (ready := wait([self._connection, self._process.sentinel], POLL_SECONDS)):
+                check_wanted()
+        if self._connection in ready:
+            with suppress(ConnectionError, EOFError):
+                return list(self._read())
+        raise self._ended()
+
+    def _ended(self) -> WorkerError:
+        self._process.join(1)
+        status = self._process.exitcode or 0
+        cause = f"exited with {status}"
+        if status < 0:
+            cause = f"was killed by {signal.Signals(-status).name}"
+        return WorkerError(
+            f"a worker process {cause}. If memory ran out, use fewer workers= or smaller batches; "
+            "workers=0 runs the same code in this process"
+        )
+
+
+class _Forked(Worker):
     def __init__(self, job: Job, threads: int, spare: SpareArenas) -> None:
         """Start the process. Its end of the pipe is closed before the next fork, or its death would go unseen."""
         self._spare = spare
@@ -344,44 +385,23 @@ class _Worker:
             self._connection.sendall(bytes([at]))
             self._arenas[at].send(self._connection, task)
 
-    def receive(self) -> list[Any]:
-        with resting():
-            while not (ready := wait([self._connection, self._process.sentinel], POLL_SECONDS)):
-                check_wanted()
+    def _read(self) -> Any:
         # A consumer that keeps many batches gets copies, so that the worker never runs out of arenas.
         copy = not self._free()
-        if self._connection in ready:
-            with suppress(ConnectionError):
-                return list(self._arenas[self._asked.popleft()].receive(self._connection, copy=copy))
-        raise self._ended()
-
-    def _ended(self) -> WorkerError:
-        self._process.join(1)
-        status = self._process.exitcode or 0
-        cause = f"exited with {status}"
-        if status < 0:
-            cause = f"was killed by {signal.Signals(-status).name}"
-        return WorkerError(
-            f"a worker process {cause}. If memory ran out, use fewer workers= or smaller batches; "
-            "workers=0 runs the same code in this process"
-        )
+        return self._arenas[self._asked.popleft()].receive(self._connection, copy=copy)
 
 
 def _serve(connection: socket.socket, job: Job, pool: ArenaPool, arenas: list[Arena], owner: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the consumer decides what Ctrl-C means
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the parent's handler may save a checkpoint
+    leave_signals_to_parent()
     threading.Thread(target=_end_with, args=(owner,), daemon=True).start()
-    _use_one_thread()
+    use_one_thread()
     while True:
         arena = pool.arena = arenas[connection.recv(1)[0]]
         try:
-            result = job(arena.receive(connection, copy=True), pool)
-            if isinstance(result[-1], Exception):
-                result[-1] = _fit_to_send(result[-1])
-            arena.send(connection, result)
+            arena.send(connection, fit_to_send(job(arena.receive(connection, copy=True), pool)))
         except Exception as error:
             arena.close()  # the two ends may have different memory by now
-            arena.send(connection, [_fit_to_send(error)])
+            arena.send(connection, fit_to_send([error]))
 
 
 def _end_with(owner: int) -> None:
@@ -390,19 +410,28 @@ def _end_with(owner: int) -> None:
     os._exit(1)
 
 
-def _use_one_thread() -> None:
+def leave_signals_to_parent() -> None:
+    """The consumer decides what Ctrl-C means, and its handler of SIGTERM may save a checkpoint."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def use_one_thread() -> None:
     """The workers fill the cores, and a library's thread pool does not survive a fork."""
     for module, setter, one in (("torch", "set_num_threads", 1), ("cv2", "setNumThreads", 0)):
         if module in sys.modules:
             getattr(sys.modules[module], setter)(one)
 
 
-def _fit_to_send(error: Exception) -> Exception:
-    """Return the error with its traceback as a note, or a stand-in if it does not survive pickling."""
+def fit_to_send(result: list[Any]) -> list[Any]:
+    """Give a result's error its traceback as a note, and a stand-in if it does not survive pickling."""
+    *made, error = result
+    if not isinstance(error, Exception):
+        return result
     trace = "".join(traceback.format_exception(error))
     try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
+        copy: Exception = pickle.loads(dumps(error))
     except Exception:
         copy = WorkerError("".join(traceback.format_exception_only(error)).strip())
     copy.add_note(f"In the worker process:\n{trace}")
-    return copy
+    return [*made, copy]

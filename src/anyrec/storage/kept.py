@@ -30,6 +30,9 @@ class Kept:
         self.clear()
         _all.add(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kept, (self._budget,)
+
     def clear(self) -> None:
         """Forget all values. No other thread may be at work."""
         self._lock = threading.Lock()

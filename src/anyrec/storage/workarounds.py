@@ -25,8 +25,8 @@ MAX_WAIT_FOR_JOBS = 10
 
 # The packages besides Python's own that are imported only when a file needs them.
 IMPORTED_LATE = frozenset(
-    """aiobotocore aiohttp anyrec av botocore cykooz_resizer fsspec google h5py huggingface_hub imagecodecs lmdb lz4
-    natsort numpy PIL pyarrow pycocotools rich s3fs scipy soundfile soxr yaml""".split()  # noqa: SIM905
+    """aiobotocore aiohttp anyrec av botocore cloudpickle cykooz_resizer fsspec google h5py huggingface_hub imagecodecs
+    lmdb loky lz4 natsort numpy PIL pyarrow pycocotools rich s3fs scipy soundfile soxr yaml""".split()  # noqa: SIM905
 )
 
 _during_fork = threading.local()
