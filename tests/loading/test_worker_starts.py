@@ -105,7 +105,9 @@ def stuck(labels):
             released.wait()
         return sample
 
-    batches = iter(anyrec.Loader(labels.map(wait), 16, threads=2))
+    waiting = labels.map(wait)
+    list(waiting[:8])  # the first calls take turns, so one that is stuck would hold up the others
+    batches = iter(anyrec.Loader(waiting, 16, threads=2))
     next(batches)
     entered.wait()
     yield

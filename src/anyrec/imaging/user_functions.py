@@ -22,6 +22,7 @@ import numpy as np
 
 from anyrec.lazy import is_instance
 from anyrec.order import hashed
+from anyrec.threads import resting
 
 _FIXED = {str, bytes, int, float, bool, type(None)}
 
@@ -243,9 +244,14 @@ def seeded_by(draw: float, *, is_alone: bool) -> Iterator[None]:
         _chance.reset(token)
 
 
-def _lock_of(value: object) -> threading.RLock:
-    """Return an object's lock. A forked child has its own, so it inherits none that is held."""
-    return _locks.setdefault((os.getpid(), id(value)), threading.RLock())
+@contextmanager
+def _lock_of(value: object) -> Iterator[None]:
+    """Hold an object's lock. A forked child has its own, so it inherits none that is held."""
+    lock = _locks.setdefault((os.getpid(), id(value)), threading.RLock())
+    with ExitStack() as stack:
+        with resting():  # its holder may be waiting to fork
+            stack.enter_context(lock)
+        yield
 
 
 class UserFunction:
