@@ -38,6 +38,7 @@ import cv2
 import numpy as np
 import torch
 
+from anyrec.codecs import quick_unpickle
 from benchmarks.breadth.races import BATCH_TARGET, IN_BATCHES, LEAST_TURNS, MOST_TURNS, WORKLOADS, Inputs, Race, Skipped
 
 
@@ -47,6 +48,7 @@ def processor_time() -> float:
 
 
 def timed(way: Callable[[], Any]) -> tuple[float, Any]:
+    quick_unpickle._passed.cache_clear()  # turns reread a few records, whose opcodes would all count as proved
     start = processor_time()
     result = way()
     return processor_time() - start, result

@@ -7,7 +7,7 @@ import pytest
 
 import anyrec
 from anyrec.storage.local import LocalFile
-from tests.helpers import FIXTURES, assert_same, picture_file
+from tests.helpers import FIXTURES, assert_same, picture_file, python
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -54,6 +54,29 @@ def test_values_are_those_of_parquet(tmp_path, new, rows):
     assert ds.schema == wanted.schema
     np.testing.assert_equal(ds.__getitems__(picks), wanted.__getitems__(picks))
     np.testing.assert_equal([ds[at] for at in range(50)], [wanted[at] for at in range(50)])
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i4", "u8", "f2", "f4", "f8"])
+def test_numbers_keep_their_type_and_order(tmp_path, dtype):
+    values = np.random.default_rng(0).integers(0, 3, 50).astype(dtype)
+    ds = anyrec.open(write(tmp_path / "a.arrow", pa.table({"x": values})))
+    picks = [5, 6, 7, 8, 8, 0, 1, 49, 48]
+    assert_same(ds.column("x"), values)
+    assert_same(ds.read(picks)["x"], values[picks])
+
+
+@pytest.mark.slow
+def test_numbers_do_not_load_pandas(tmp_path):
+    pytest.importorskip("pandas")
+    table = pa.table({"label": [1, 2, 3], "flag": [True, False, True], "ids": [[1], [], [2, 3]], "gap": [1, None, 2]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    code = """
+import anyrec, sys
+for ds in map(anyrec.open, sys.argv[1:]):
+    ds[0], ds.read([2, 0]), ds.column("label"), list(ds)
+print("pandas" in sys.modules)
+"""
+    assert python(code, tmp_path / "a.parquet", write(tmp_path / "a.arrow", table)) == "False\n"
 
 
 def test_features_are_those_of_parquet():

@@ -178,3 +178,8 @@ def test_a_plugin_cannot_replace_what_is_built_in(tmp_path, install):
     done = run("-c", "import anyrec, sys; print(anyrec.open(sys.argv[1:])[1])", path, path)
     assert done.stdout == "{'data': b'hi'}\n"
     assert re.findall(r"plugin (\S+) is ignored", done.stderr) == ["toy:ToyFormat", "shout:Shout"]
+
+
+def test_each_pattern_for_archives_has_its_own_flags_and_groups():
+    naming = anyrec.Naming(suffixes=("toy",), archives=(r"(?i).*\.box", r"(\d)-\1"))
+    assert list(filter(naming.is_data, ["a.BOX", "a.toy", "1-1", "1-2", "a.txt"])) == ["a.BOX", "a.toy", "1-1"]

@@ -1,5 +1,6 @@
 """`write_batch` gives what `write` gives sample by sample, and takes a batch whole or not at all."""
 
+import h5py
 import numpy as np
 import pytest
 
@@ -118,3 +119,14 @@ def test_a_table_of_a_thousand_columns_converts(tmp_path, suffix):
         writer.write_batch({f"x{at}": np.arange(3) + at for at in range(1000)})
     anyrec.convert(writer.path, tmp_path / f"out{suffix}")
     assert anyrec.open(tmp_path / f"out{suffix}")[2]["x999"] == 1001
+
+
+@pytest.mark.parametrize("others", [{}, {"large": np.arange(70 * 513.0).reshape(70, 513)}])
+def test_hdf5_gives_chunks_only_to_large_samples(tmp_path, monkeypatch, others):
+    monkeypatch.setattr("anyrec.writing.draft.BLOCK_SAMPLES", 50)
+    columns = {name: table(70)[name] for name in ("label", "flag", "vector", "matrix", "flags", "complex")} | others
+    with anyrec.Writer(tmp_path / "a.h5") as writer:
+        writer.write_batch(columns)
+    with h5py.File(tmp_path / "a.h5") as file:
+        np.testing.assert_equal({name: file[name][:] for name in columns}, columns)
+        assert [name for name in columns if file[name].chunks] == list(others)

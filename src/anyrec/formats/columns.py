@@ -17,7 +17,7 @@ from anyrec.codecs.image_files import orientation
 from anyrec.errors import DataError, RefusedError, wrap_parse_errors
 from anyrec.formats.dialect import Dialect, Evidence, Strength
 from anyrec.formats.members import MODE_PROBES, role_of_pictures, usual_mode
-from anyrec.formats.table import Convert, Table, rows_of
+from anyrec.formats.table import DTYPES, Convert, Table, numbers_of, rows_of
 from anyrec.imaging.decoder import ONLY_A_PATH
 from anyrec.keys import ByteKeys, as_bytes, byte_keys
 from anyrec.lazy import cached_property
@@ -105,7 +105,7 @@ class ColumnsDialect(Dialect):
         info = SourceInfo(
             keyed=KEY_COLUMN in container.schema.names,
             features=media | {name: described[name] for name in wanted if name in described},
-            hints=DialectHints(decoding, roles),
+            hints=DialectHints(decoding, roles, has_columns=not container.reads_groups and not container.file.remote),
         )
         return Declared(ColumnSource(container, schema, converters, partitions, wanted, info), options)
 
@@ -187,10 +187,6 @@ class ColumnSource(Source):
         return f"{self._container.file.name}, row {position}"
 
 
-def _is_number(kind: Any) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
-
-
 def _is_list(kind: Any) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
@@ -212,13 +208,13 @@ def is_file_struct(kind: Any) -> bool:
 
 
 def _field_of(kind: Any) -> Field:
-    if isinstance(kind, pa.FixedShapeTensorType) and _is_number(kind.value_type):
+    if isinstance(kind, pa.FixedShapeTensorType) and kind.value_type.id in DTYPES:
         return replace(_field_of(kind.storage_type), shape=tuple(kind.shape[axis] for axis in _axes(kind)))
     kind = getattr(kind, "storage_type", kind)
     if pa.types.is_dictionary(kind):
         return _field_of(kind.value_type)
-    if _is_number(kind):
-        return Field("number", pa.nulls(0, kind).to_numpy(zero_copy_only=False).dtype.name)
+    if kind.id in DTYPES:
+        return Field("number", DTYPES[kind.id].name)
     if str(kind) in ("string", "large_string", "string_view"):
         return Field("text")
     if _is_binary(kind):
@@ -242,13 +238,13 @@ def _axes(tensor: Any) -> Sequence[int]:
 def values_of(column: Any) -> Column:
     """Return numbers as arrays, also in lists and in lists of equal lists, and all else as Python's values."""
     kind = column.type
-    if isinstance(kind, pa.FixedShapeTensorType) and _is_number(kind.value_type):
+    if isinstance(kind, pa.FixedShapeTensorType) and kind.value_type.id in DTYPES:
         rows = values_of(column.storage)
         return [None if row is None else np.reshape(row, kind.shape).transpose(_axes(kind)).copy() for row in rows]
     column = getattr(column, "storage", column)
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    is_number = _is_number(column.type)
+    is_number = column.type.id in DTYPES
     if not is_number and not _is_list(column.type):
         return list(column.to_pylist())
     if column.null_count == len(column) > 0:
@@ -258,13 +254,12 @@ def values_of(column: Any) -> Column:
         present = iter(values_of(rows_of(column, np.flatnonzero(valid))))
         return [next(present) if is_valid else None for is_valid in valid]
     if is_number:
-        numbers: Array = column.to_numpy(zero_copy_only=False, writable=True)
-        return numbers
+        return numbers_of(column).copy()
     flat = values_of(column.flatten())
     if not pa.types.is_fixed_size_list(column.type):
         if len(column) == 1:
             return [_stacked(flat)]
-        ends = column.offsets.to_numpy() - column.offsets[0].as_py()
+        ends = numbers_of(column.offsets) - column.offsets[0].as_py()
     elif isinstance(flat, np.ndarray):
         return flat.reshape(len(column), column.type.list_size, *flat.shape[1:])
     else:

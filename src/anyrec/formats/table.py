@@ -14,6 +14,9 @@ from anyrec.threads import Pool
 
 Convert = Callable[[Any], Column]
 
+_CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+DTYPES = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, _CODES)}  # by the id of Arrow's type
+
 
 class Table(Container, ABC):
     """An opened file of columns."""
@@ -48,6 +51,16 @@ class Table(Container, ABC):
                 f"{self.file.name}: the column {name!r} has a value that Python cannot hold ({error}); "
                 "leave it out with fields="
             ) from error
+
+
+def numbers_of(array: Any) -> Array:
+    """Return a view of numbers or truth values without nulls. `to_numpy` would import pandas."""
+    dtype = DTYPES[array.type.id]
+    if dtype.kind == "b":
+        array = array.cast(pa.uint8())
+    if not len(array):  # which may have no buffer
+        return np.empty(0, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 
 
 def rows_of(array: Any, rows: Array) -> Any:

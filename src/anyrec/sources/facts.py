@@ -56,6 +56,7 @@ class DialectHints:
     numbers_classes: bool = False  # whether the labels come from names, so that `Options.classes` can renumber them
     follows_table: bool = False  # whether the samples are a table's rows already
     table_fields: Collection[str] = ()  # its columns, which no other file can change
+    has_columns: bool = False  # whether a field lies ready in a few stretches, which the cache could only copy
 
 
 def _distinct(lists: Iterable[Sequence[str]]) -> list[str]:

@@ -258,7 +258,8 @@ class WithOptions(View):
     def column(self, field: str, pool: Pool) -> Column:
         """Numbers are kept in the cache, as they may take a pass over the whole file."""
         code = self._user_code()
-        if self.schema[field].kind != "number" or None in code.values() or field in self._hints.table_fields:
+        is_at_hand = self._hints.has_columns or field in self._hints.table_fields
+        if self.schema[field].kind != "number" or None in code.values() or is_at_hand:
             return read_column(self, field, pool)
         is_from_names = field == "label" and self._hints.numbers_classes and self.info.classes
         if not is_from_names:  # which spares a look at every file of class folders

@@ -55,11 +55,12 @@ class Naming:
 
     def is_data(self, path: str) -> bool:
         """Tell whether the file at `path` is named like a data file."""
-        return bool(self._data_names.fullmatch(path)) and not self.is_sidecar(path)
+        return any(pattern.fullmatch(path) for pattern in self._data_names) and not self.is_sidecar(path)
 
     @cached_property
-    def _data_names(self) -> re.Pattern[str]:
-        return re.compile("|".join([rf".*\.({'|'.join(self.suffixes)})", *self.archives]), re.IGNORECASE)
+    def _data_names(self) -> list[re.Pattern[str]]:
+        """Each stands alone, as it may have flags or numbered groups of its own."""
+        return [re.compile(kind, re.IGNORECASE) for kind in (rf".*\.({'|'.join(self.suffixes)})", *self.archives)]
 
     def archive_kind(self, path: str) -> str | None:
         """Return the one of `archives` that the file at `path` is named like."""

@@ -13,7 +13,7 @@ import pyarrow as pa
 from anyrec.codecs import arrow
 from anyrec.errors import FormatError, wrap_parse_errors
 from anyrec.formats.base import START_BYTES
-from anyrec.formats.table import Convert, Table
+from anyrec.formats.table import DTYPES, Convert, Table
 from anyrec.keys import offsets_of
 from anyrec.schema import Array, Column
 from anyrec.storage.cache import CacheEntry
@@ -101,34 +101,51 @@ class Arrow(Table):
         children = [self._node(own, nodes, buffers) for _, own in inner]
         return _Node(kind, family, number, min(own, default=0), children)
 
-    def take(self, rows: Array, converters: dict[str, Convert], pool: Pool) -> dict[str, Column]:
+    def _spans(self, rows: Array) -> list[Span]:
+        """Return where rows lie. Neighbours are read together."""
         batches = self.bounds.searchsorted(rows, "right") - 1
         starts = rows - self.bounds[batches]
-        spans: list[Span] = []
-        for batch, start in zip(batches.tolist(), starts.tolist(), strict=True):
-            if spans and spans[-1][::2] == (batch, start):  # neighbours are read together
-                spans[-1] = batch, spans[-1][1], start + 1
-            else:
-                spans.append((batch, start, start + 1))
-        columns = {}
+        if len(rows) == 1:
+            return [(batches.item(), starts.item(), starts.item() + 1)]
+        firsts = np.flatnonzero((np.diff(rows, prepend=-1) != 1) | (starts == 0))
+        stops = starts[firsts] + np.diff(firsts, append=len(rows))
+        return list(zip(batches[firsts].tolist(), starts[firsts].tolist(), stops.tolist(), strict=True))
+
+    def take(self, rows: Array, converters: dict[str, Convert], pool: Pool) -> dict[str, Column]:
+        spans = self._spans(rows)
+        columns: dict[str, Column] = {}
         for name, convert in converters.items():
+            node = self._columns[name]
             with wrap_parse_errors(f"{self.file.name}: the column {name!r}"):
-                array = self._array(self._columns[name], spans)
+                dtype = DTYPES.get(node.kind.id)
+                if dtype is not None and node.family != "bool" and not self._checked(node, spans)[1]:
+                    data = bytearray().join(self._read(node.buffer + 1, spans, dtype.itemsize))
+                    columns[name] = np.frombuffer(data, dtype)  # numbers without nulls need no Arrow
+                    continue
+                array = self._array(node, spans)
                 array.validate(full=True)
             columns[name] = self.converted(array, name, convert)
         return columns
+
+    def _checked(self, node: _Node, spans: list[Span]) -> tuple[int, bool]:
+        """Return how many values the spans hold, and whether their batches have nulls."""
+        length = nulls = 0
+        for batch, start, stop in spans:
+            if not 0 <= start < stop <= self._nodes.item(batch, node.number, 0):
+                raise ValueError("an offset leads outside its values")
+            length += stop - start
+            nulls |= self._nodes.item(batch, node.number, 1)
+        return length, nulls != 0
 
     def _array(self, node: _Node, spans: list[Span]) -> Any:
         """Return a node's values in these spans, end to end."""
         kind = getattr(node.kind, "storage_type", node.kind)
         spans = [span for span in spans if span[1] != span[2]]
-        if not all(0 <= start < stop <= self._nodes.item(batch, node.number, 0) for batch, start, stop in spans):
-            raise ValueError("an offset leads outside its values")
-        length = sum([stop - start for _, start, stop in spans])
+        length, has_nulls = self._checked(node, spans)
         if node.family == "null":
             return pa.nulls(length)
         buffers: list[Any] = [None]
-        if any(self._nodes.item(batch, node.number, 1) for batch, _, _ in spans):
+        if has_nulls:
             buffers[0] = self._bits(node.buffer, spans, lambda batch: self._nodes.item(batch, node.number, 1))
         if node.family in _OFFSETS:
             offsets, spans = self._offsets(node.buffer + 1, spans, np.dtype(_OFFSETS[node.family]))
@@ -149,11 +166,13 @@ class Arrow(Table):
         return node.kind.wrap_array(array)
 
     def _read(self, buffer: int, spans: list[Span], width: int) -> list[bytes]:
-        item = self._buffers.item
-        if not all(0 <= start <= stop and stop * width <= item(batch, buffer, 1) for batch, start, stop in spans):
-            raise ValueError("a value lies outside its buffer")
-        offsets = [item(batch, buffer, 0) + start * width for batch, start, _ in spans]
-        return self.file.read_many(offsets, [(stop - start) * width for _, start, stop in spans])
+        offsets, sizes = [], []
+        for batch, start, stop in spans:
+            if not 0 <= start <= stop or stop * width > self._buffers.item(batch, buffer, 1):
+                raise ValueError("a value lies outside its buffer")
+            offsets.append(self._buffers.item(batch, buffer, 0) + start * width)
+            sizes.append((stop - start) * width)
+        return self.file.read_many(offsets, sizes)
 
     def _offsets(self, buffer: int, spans: list[Span], dtype: np.dtype[Any]) -> tuple[Array, list[Span]]:
         """Return offsets that count from 0, and the spans of the values that they lead to."""

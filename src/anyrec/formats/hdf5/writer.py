@@ -32,6 +32,7 @@ from anyrec.writing.sink import EncodedBatch, Sink, Store, read_arrays
 MATLAB_HOME = f"#refs#/{RESERVED}"  # MATLAB takes everything outside #refs# for a variable
 
 LARGEST_CHUNK = 1 << 31
+SMALL_SAMPLE = 4 << 10  # bytes; up to here, a chunk of its own would cost more than a sample's values
 MAX_AXES = 31  # HDF5 has 32, and the samples take one
 FILLED_TOGETHER = 32  # samples; their fields lie side by side, so a cut file loses few in part
 FILLED_ALONE = 256  # where only one field is spooled, so that no sample can be lost in part
@@ -145,8 +146,8 @@ class Hdf5Sink(Sink):
     def placed(self, fields: Sequence[FieldMeta]) -> list[FieldMeta]:
         """Return the fields' entries, each with a distinct variable whose path the format accepts."""
         names = [_NOT_IN_STRINGS.sub("_", field.name) for field in fields]
-        groups = {name.partition("/")[0] for name in names if "/" in name}
-        return _held_in(fields, [_usable_path(name, names) for name in names], groups)
+        groups = {name[: slash.start()] for name in names for slash in re.finditer("/", name)}
+        return _held_in(fields, [_usable_path(name, groups) for name in names], groups)
 
     def finish(self, manifest: Manifest) -> None:
         self.journal.flush()
@@ -178,6 +179,8 @@ class Hdf5Sink(Sink):
         step = FILLED_ALONE
         if len(spooled) > 1:
             step = FILLED_TOGETHER
+        if all(_is_small(variables[number][1]) for number in spooled):
+            step = len(table["sound"])
         for at in range(0, len(table["sound"]), step):
             for number in spooled:
                 variable, field = variables[number]
@@ -207,19 +210,24 @@ class Hdf5Sink(Sink):
             return create_contiguous(root, field, (count,), h5py.vlen_dtype("u1"))
         if not field.shape:
             return create_contiguous(root, field, (count,), field.dtype)
+        if _is_small(field):  # its first write places it behind the metadata, which a cut then spares
+            return root.create_dataset(field.variable, (count, *field.shape), field.dtype)
         return root.create_dataset(field.variable, (count, *field.shape), field.dtype, chunks=(1, *field.shape))
 
     def fill(self, variable: h5py.Dataset, field: FieldMeta, start: int, values: Any) -> None:
         """Write the samples from `start` on. `values` is an array if the field is regular, and else encoded."""
         stop = start + len(values)
+        corner = (0,) * len(field.shape or ())
         if not is_regular(field):
             if field.kind != "text":
                 values = [np.frombuffer(data, np.uint8) for data in values]
             variable.write_direct(np.fromiter(values, variable.dtype, len(values)), dest_sel=np.s_[start:stop])
-        elif field.kind == "number":
-            variable[start:stop] = values.astype(field.dtype)
+        elif _is_small(field):  # h5py's low-level calls cost a fifth of an assignment
+            rows = np.ascontiguousarray(values, field.dtype)
+            target = variable.id.get_space()
+            target.select_hyperslab((start, *corner), rows.shape)
+            variable.id.write(h5py.h5s.create_simple(rows.shape), target, rows, _type_of(rows.dtype))
         else:
-            corner = (0,) * len(field.shape or ())
             for at, sample in enumerate(values, start):
                 variable.id.write_direct_chunk((at, *corner), sample.tobytes())
 
@@ -238,11 +246,14 @@ def is_regular(field: FieldMeta) -> bool:
     return bool(field.kind == "array" and field.dtype and field.shape and all(field.shape))
 
 
-def _usable_path(name: str, names: Sequence[str]) -> str:
+def _is_small(field: FieldMeta) -> bool:
+    return is_regular(field) and np.dtype((field.dtype, field.shape or ())).itemsize <= SMALL_SAMPLE
+
+
+def _usable_path(name: str, groups: Collection[str]) -> str:
     """Return the name as it is, or flattened where HDF5 cannot take it for a variable's path."""
     has_reserved_part = {"", ".", RESERVED} & set(name.split("/"))
-    is_group = any(other.startswith(f"{name}/") for other in names)
-    if has_reserved_part or is_group:
+    if has_reserved_part or name in groups:
         return "x" + name.replace("/", "_")
     return name
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from anyrec.errors import DataError, FormatError, wrap_parse_errors
-from anyrec.formats.table import Convert, Table, rows_of
+from anyrec.formats.table import Convert, Table, numbers_of, rows_of
 from anyrec.keys import offsets_of
 from anyrec.schema import Array, Column, evenly_spaced
 from anyrec.sources.base import joined, picked
@@ -225,7 +225,7 @@ class Parquet(Table):
             halves = np.split(rows, [rows.searchsorted(len(first))])
             return joined([self._rows(arrays, half, name, convert) for half in halves])
         if isinstance(first, _NUMBERS) and not first.null_count:  # numpy picks them sooner than Arrow
-            return picked(first.to_numpy(), rows)
+            return picked(numbers_of(first), rows)
         return self.converted(rows_of(first, rows), name, convert)
 
     def damaged_groups(self) -> Iterator[str]:
