@@ -320,10 +320,10 @@ def test_hdf5_keeps_the_samples_of_sound_chunks_under_their_positions(folder, ki
 def test_a_cut_costs_only_the_last_of_small_hdf5_samples(folder):
     values = np.random.default_rng(0).random((400, 50), "f4")
     with anyrec.Writer(path := folder / "a.h5") as writer:
-        writer.write_batch({"x": values, "y": np.arange(400)})
+        writer.write_batch({"x": values, "y": np.arange(400), "z": values[:, :2]})
     damage(path, "cut", path.read_bytes().index(values[300].tobytes()) + 1)
     saved = by_key(repaired(path)[0])
-    assert_same(saved, {at: {"x": values[at], "y": at} for at in range(300)})
+    assert_same(saved, {at: {"x": values[at], "y": at, "z": values[at, :2]} for at in range(300)})
 
 
 def test_a_zeroed_heap_of_strings_is_an_error_and_no_hang(folder):

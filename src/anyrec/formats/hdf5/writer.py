@@ -176,10 +176,11 @@ class Hdf5Sink(Sink):
                 self.fill(variable, field, start, table[f"value{number}"])
             else:
                 spooled.append(number)
+        spooled.sort(key=lambda number: variables[number][1].bytes)  # a cut takes the least share of the largest
         step = FILLED_ALONE
         if len(spooled) > 1:
             step = FILLED_TOGETHER
-        if all(_is_small(variables[number][1]) for number in spooled):
+        if all(_is_small(field) for _, field in variables):  # these cannot lie side by side
             step = len(table["sound"])
         for at in range(0, len(table["sound"]), step):
             for number in spooled:
