@@ -88,10 +88,10 @@ def test_a_loader_runs_inside_the_function_of_another(labels, option, workers):
         return {"draws": np.concatenate([batch["draw"] for batch in inner])}
 
     if option == "map":
-        outer = anyrec.Loader(labels[:4].map(draws), 2, threads=2, workers=workers)
+        outer = anyrec.Loader(labels[:12].map(draws), 2, threads=2, workers=workers)
     else:
-        outer = anyrec.Loader(labels[:4], 2, transform=draws, workers=workers)
-    assert [row.tolist() for batch in outer for row in batch["draws"]] == [draws(None)["draws"].tolist()] * 4
+        outer = anyrec.Loader(labels[:12], 2, transform=draws, workers=workers)
+    assert [row.tolist() for batch in outer for row in batch["draws"]] == [draws(None)["draws"].tolist()] * 12
 
 
 @pytest.fixture

@@ -245,11 +245,11 @@ def seeded_by(draw: float, *, is_alone: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _lock_of(value: object) -> Iterator[None]:
+def lock_of(value: object) -> Iterator[None]:
     """Hold an object's lock. A forked child has its own, so it inherits none that is held."""
     lock = _locks.setdefault((os.getpid(), id(value)), threading.RLock())
     with ExitStack() as stack:
-        with resting():  # its holder may be waiting to fork
+        with resting():  # so that a wait keeps no other thread from forking
             stack.enter_context(lock)
         yield
 
@@ -283,7 +283,7 @@ class UserFunction:
 
     def __call__(self, *arguments: Any) -> Any:
         if self._watched < WATCHED_CALLS or self._reuses_memory:
-            with _lock_of(self.function):  # which several views may share
+            with lock_of(self.function):  # which several views may share
                 return self._call(arguments)
         return self._call(arguments)
 
@@ -313,7 +313,7 @@ class UserFunction:
         with ExitStack() as stack:
             if os.getpid() == self.home:  # where other threads, and the training itself, may use them too
                 for generator in sorted(generators, key=id):
-                    stack.enter_context(_lock_of(generator))
+                    stack.enter_context(lock_of(generator))
                 stack.enter_context(restoring(generators))
             for generator, seed in zip(generators, hashed(*key, np.arange(len(generators))).tolist(), strict=True):
                 reseed(generator, seed)

@@ -15,7 +15,7 @@ import numpy as np
 from anyrec import system
 from anyrec.dataset import Dataset
 from anyrec.errors import DataError, UsageError
-from anyrec.imaging.user_functions import global_generators, restoring
+from anyrec.imaging.user_functions import global_generators, lock_of, restoring
 from anyrec.loading.batches import BatchBuilder, BuiltBatch, Finishing, Tally, TupleBatch
 from anyrec.loading.groups import OpGroups, Ops
 from anyrec.loading.schedule import BatchPlan, EpochSampler, Sampler, Schedule, WorldSize, resolve
@@ -33,7 +33,7 @@ from anyrec.schema import Region, has_picture_fields
 from anyrec.sources.base import LIGHT_SAMPLE, blocks_of, window_size
 from anyrec.sources.sameness import have_same_samples
 from anyrec.storage.kept import Kept
-from anyrec.threads import SERIAL, BufferPool, Pool, in_turn, usable_cores
+from anyrec.threads import SERIAL, BufferPool, Pool, in_turn, is_pool_thread, usable_cores
 
 BATCHES_AHEAD = 3
 SAMPLES_PER_TASK = 32  # at least, where they are light
@@ -312,7 +312,8 @@ class Loader:
 
             def build(steps: list[Fetched]) -> Results:
                 if builder.seeds_globals:
-                    with restoring(global_generators()):  # for the training that shares this process
+                    # Loaders inside another's `map` take turns, and the training gets its generators back.
+                    with lock_of(np.random) if is_pool_thread() else nullcontext(), restoring(global_generators()):
                         return self._prepared(_build(builder, kept, steps, SERIAL))
                 with in_turn(turn) if self._is_light else nullcontext():
                     results = _build(builder, kept, steps, pool)

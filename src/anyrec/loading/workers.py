@@ -37,7 +37,7 @@ from anyrec.lazy import is_instance
 from anyrec.schema import Array
 from anyrec.storage.workarounds import when_at_rest
 from anyrec.system import at_fork
-from anyrec.threads import POLL_SECONDS, Pool, check_wanted, resting
+from anyrec.threads import POLL_SECONDS, Pool, check_wanted, is_pool_thread, resting
 
 MIN_SHARED_BYTES = 32 << 10  # smaller arrays travel in the pickle
 ALIGNMENT = 64
@@ -275,7 +275,8 @@ class Workers:
     def start(self) -> bool:
         """Fork the processes, and tell whether that could be done safely."""
         fork = partial(_Forked, self._job, self._threads, self._spare)
-        return may_have_children() and when_at_rest(lambda: self._add(fork))
+        # A pool's thread cannot hold its loader's consumer back, and a child that it forks may hang.
+        return may_have_children() and not is_pool_thread() and when_at_rest(lambda: self._add(fork))
 
     def _add(self, make: Callable[[], "Worker"]) -> None:
         with _ctrl_c_put_off():
