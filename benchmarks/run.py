@@ -1,4 +1,4 @@
-"""Measures anyrec beside its peers. docs/speed.md has the method and the figures."""
+"""Measures anyrec beside its peers. README.md has the method, and docs/speed.md the figures."""
 
 import argparse
 import json
