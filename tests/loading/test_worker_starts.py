@@ -231,7 +231,7 @@ def shared_bytes():
 
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="finds the memory by the name of its memfd")
 @pytest.mark.parametrize("fails", [False, True])
-def test_shared_memory_fits_the_batches_and_only_a_kept_one_outlives_the_loader(labels, fails):
+def test_shared_memory_fits_the_batches_and_only_a_kept_one_outlives_the_loop(labels, fails):
     def transform(sample):
         return {"x": np.full(1 << 20, sample["label"], np.uint8), "sound": 1 / (sample["label"] != 31 or not fails)}
 
@@ -249,13 +249,9 @@ def test_shared_memory_fits_the_batches_and_only_a_kept_one_outlives_the_loader(
         errors.append(error)  # with its frames
     del batch
     assert len(errors) == fails
-    assert psutil.Process().num_fds() <= files
-    for _ in range(3):  # which use the same memory again
-        assert [int(batch["x"].max()) for batch in islice(loader, 20)] == list(range(20))
-    assert shared_bytes() - before < 16 << 20
-    del loader, errors
-    gc.collect()
     assert shared_bytes() - before < 4 << 20
+    assert psutil.Process().num_fds() <= files
+    list(anyrec.Loader(labels[:31], 1, transform=transform, workers=2))
     assert (kept["x"] == 5).all()
     del kept
     assert shared_bytes() - before < 2 << 20

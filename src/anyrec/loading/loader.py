@@ -131,7 +131,6 @@ class Loader:
         self._with_index = with_index
         self._window_bytes = window_bytes
         self._spare = BufferPool()
-        self._arenas: Any = None  # the workers' spare memory
         self._groups = OpGroups(ops or {}, dataset.source)
         self._tally = Tally(max_bad_share)
         self._finishing = Finishing(transform, dict(pad or {}), collate)
@@ -329,16 +328,15 @@ class Loader:
                 yield from map(build, tasks)
 
     def _from_workers(self, builder: BatchBuilder, plans: Iterator[BatchPlan]) -> Generator[Results, None, None]:
-        from anyrec.loading.workers import SpareArenas, Workers
+        from anyrec.loading.workers import Workers
 
         kind = Workers
         if not system.FORKS:
             from anyrec.loading.spawned import SpawnedWorkers
 
             kind = SpawnedWorkers
-        self._arenas = self._arenas or SpareArenas()
         job = partial(_build, builder, self._keeping(self.workers))
-        workers = kind(self.workers, self._threads_in_worker, job, self._arenas)
+        workers = kind(self.workers, self._threads_in_worker, job)
         try:
             if not workers.start():
                 log.warning("no workers can be started safely now, so this epoch is loaded without them")

@@ -41,7 +41,6 @@ from anyrec.threads import POLL_SECONDS, Pool, check_wanted, is_pool_thread, res
 
 MIN_SHARED_BYTES = 32 << 10  # smaller arrays travel in the pickle
 ALIGNMENT = 64
-FAULT_AROUND = 64 << 10
 _MAP_FIXED = 0x10
 _SPAN = struct.Struct("qq")
 
@@ -49,7 +48,6 @@ _forks = 0
 
 AHEAD = 2  # the results that a worker may have made or begun
 ARENAS = AHEAD + 2  # the others hold batches that the consumer has
-MAX_SPARE_BYTES = 2 << 30  # of arenas, between a loader's epochs
 ORPHAN_CHECK_SECONDS = 0.2
 
 # Takes a task's steps and the pool to use. It returns a list that may end in an error.
@@ -139,46 +137,9 @@ class Arena:
     def _end_lease(self, forks_at_start: int) -> None:
         self.is_lent = _forks != forks_at_start  # a process that was forked meanwhile may still hold the batch
 
-    def emptied(self) -> "Arena":
-        """Return it with all of its room free."""
-        self._used = 0
-        return self
-
-    @property
-    def size(self) -> int:
-        """The bytes that it has room for."""
-        return len(self._bytes)
-
     def close(self) -> None:
         """Give the memory back, or leave it to the batch that has it."""
         self._bytes = np.empty(0, np.uint8)
-
-
-class SpareArenas:
-    """The arenas of a loader's last loop. In a short epoch, making their pages anew costs as much as the batches."""
-
-    def __init__(self) -> None:
-        self._owner = os.getpid()
-        self._arenas: deque[Arena] = deque()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SpareArenas, ()
-
-    def take(self) -> Arena:
-        """Return an arena that no batch holds."""
-        with suppress(IndexError):
-            while os.getpid() == self._owner:  # a forked copy of the loader would write where this one does
-                arena = self._arenas.popleft()
-                if not arena.is_lent:
-                    return arena.emptied()
-        return Arena()
-
-    def keep(self, arena: Arena) -> None:
-        """Take an arena whose worker has ended."""
-        if sum(kept.size for kept in list(self._arenas)) + arena.size <= MAX_SPARE_BYTES:
-            self._arenas.append(arena)
-        else:
-            arena.close()
 
 
 def _room_for(parts: list[Array], spans: int) -> int:
@@ -233,7 +194,6 @@ class ArenaPool(Pool):
             room = self.arena.take(math.prod(shape) * np.dtype(dtype).itemsize)
         if room is None:
             return np.empty(shape, dtype)
-        room[::FAULT_AROUND].max()  # a fork leaves the pages unmapped, and unlike a write, a read maps many at once
         return room.view(dtype).reshape(shape)
 
 
@@ -265,8 +225,7 @@ def may_have_children() -> bool:
 class Workers:
     """The processes of one loop."""
 
-    def __init__(self, count: int, threads: int, job: Job, spare: SpareArenas) -> None:
-        self._spare = spare
+    def __init__(self, count: int, threads: int, job: Job) -> None:
         self._count = count
         self._threads = threads  # in each
         self._job = job
@@ -274,7 +233,7 @@ class Workers:
 
     def start(self) -> bool:
         """Fork the processes, and tell whether that could be done safely."""
-        fork = partial(_Forked, self._job, self._threads, self._spare)
+        fork = partial(_Forked, self._job, self._threads)
         # A pool's thread cannot hold its loader's consumer back, and a child that it forks may hang.
         return may_have_children() and not is_pool_thread() and when_at_rest(lambda: self._add(fork))
 
@@ -352,10 +311,9 @@ class Worker:
 
 
 class _Forked(Worker):
-    def __init__(self, job: Job, threads: int, spare: SpareArenas) -> None:
+    def __init__(self, job: Job, threads: int) -> None:
         """Start the process. Its end of the pipe is closed before the next fork, or its death would go unseen."""
-        self._spare = spare
-        self._arenas = [spare.take() for _ in range(ARENAS)]
+        self._arenas = [Arena() for _ in range(ARENAS)]
         self._asked: deque[int] = deque()
         self._owner = os.getpid()
         self._connection, theirs = socket.socketpair()
@@ -373,8 +331,8 @@ class _Forked(Worker):
             with suppress(ValueError):  # where SIGCHLD is ignored, it never learns of the end
                 self._process.close()  # an error's frames may keep this object, and its pipes
         self._connection.close()
-        while self._arenas:
-            self._spare.keep(self._arenas.pop(0))
+        for arena in self._arenas:
+            arena.close()
 
     def _free(self) -> list[int]:
         return [at for at, arena in enumerate(self._arenas) if at not in self._asked and not arena.is_lent]
